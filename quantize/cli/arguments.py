@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NoReturn, get_args
 
 from quantize.calibration.options import DEFAULT_SAMPLE_LIMIT, Calibrator
-from quantize.options import BatchNormMode, RewriteOptions
-from quantize.targets import TARGETS
+from quantize.cli.compare import compare_flags
+from quantize.cli.target_flags import rewriting_flags
 from quantize.training.options import DEFAULT_BATCH_SIZE, Loss, Optimizer, Schedule
 from rewrites.errors import QuantizeError
 
@@ -19,6 +19,15 @@ _Group = Callable[[argparse.ArgumentParser], None]
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise QuantizeError(f"{message}; see '{self.prog} --help'")
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        try:
+            print(parser.prog, importlib.metadata.version("onnx-qat"))
+        except importlib.metadata.PackageNotFoundError:
+            raise QuantizeError("this copy is not installed, so it has no version; pip install it") from None
+        parser.exit()
 
 
 def _numbers(text: str) -> list[float]:
@@ -36,48 +45,6 @@ def _output(parser: argparse.ArgumentParser) -> None:
 
 def _plan_output(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, help="write a plan file to edit")
-
-
-def _rewriting(parser: argparse.ArgumentParser) -> None:
-    add, default = parser.add_argument_group("quantizers").add_argument, RewriteOptions()
-    add(
-        "--target",
-        choices=list(TARGETS),
-        default=default.target,
-        help="where the model will run (%(default)s)",
-    )
-    add(
-        "--weight-bits",
-        type=int,
-        default=default.weight_bits,
-        metavar="N",
-        help="for every weight (8)",
-    )
-    add(
-        "--activation-bits",
-        type=int,
-        default=default.activation_bits,
-        metavar="N",
-        help="for activations (8, and 16 for a few that need it)",
-    )
-    add("--symmetric", action="store_true", help="balance the activations' ranges around 0")
-    add(
-        "--skip",
-        action="append",
-        default=[],
-        metavar="GLOB",
-        help="leave matching nodes float; may be repeated",
-    )
-    add("--plan", type=Path, metavar="FILE", help="settings by layer, which override the flags")
-    add("--scope", metavar="PREFIX", help="quantize only the nodes in this scope")
-    add("--quant-delay", type=int, default=0, metavar="N", help="train in float before step N")
-    add(
-        "--batch-norm",
-        choices=get_args(BatchNormMode),
-        default=default.batch_norm,
-        help="'live' trains the statistics",
-    )
-    add("--freeze-bn-delay", type=int, metavar="N", help="freeze live statistics from step N on")
 
 
 def _data(parser: argparse.ArgumentParser) -> None:
@@ -142,18 +109,22 @@ _COMMANDS: dict[str, tuple[str, list[str], list[_Group]]] = {
     "quantize": (
         "calibrate, train and export a float model",
         ["model"],
-        [_output, _data, _rewriting, _calibration, _training],
+        [_output, _data, rewriting_flags, _calibration, _training],
     ),
     "plan": (
         "show what would be quantized, and why the rest would not",
         ["model"],
-        [_plan_output, _rewriting],
+        [_plan_output, rewriting_flags],
     ),
-    "prepare": ("write a float model's training graph", ["model"], [_output, _rewriting]),
+    "prepare": ("write a float model's training graph", ["model"], [_output, rewriting_flags]),
     "calibrate": ("set a training graph's ranges from data", ["graph"], [_output, _data, _calibration]),
     "train": ("fine-tune a training graph", ["graph"], [_output, _data, _training]),
     "export": ("write a training graph as a standard QDQ model", ["graph"], [_output]),
-    "compare": ("measure a quantized model against the float one", ["float", "quantized"], [_data]),
+    "compare": (
+        "measure a quantized model against the float one",
+        ["float", "quantized"],
+        [_data, compare_flags],
+    ),
 }
 
 
@@ -161,9 +132,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(
         prog="onnx-qat", description="Make a float ONNX model small and fast.", allow_abbrev=False
     )
-    parser.add_argument(
-        "--version", action="version", version=f"%(prog)s {importlib.metadata.version('onnx-qat')}"
-    )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (purpose, files, groups) in _COMMANDS.items():
         # Without abbreviations, a new flag can never break a script.
