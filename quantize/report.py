@@ -1,8 +1,8 @@
 """What the commands have to say, as data that prints as text or as JSON."""
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Protocol
 
 from quantize.calibration.options import CalibrationReport
 from quantize.comparison import Comparison
@@ -71,6 +71,14 @@ def plan_rows(plan: Plan) -> list[PlanRow]:
     return [each for _, each in sorted(rows, key=lambda pair: pair[0])]
 
 
+class Findings(Protocol):
+    """What a command found out about a file, beside the summary's own fields."""
+
+    def as_json(self) -> dict[str, Any]: ...
+
+    def as_lines(self) -> list[tuple[str, str]]: ...
+
+
 @dataclass
 class Summary:
     output: str | None = None
@@ -85,13 +93,18 @@ class Summary:
     measured_on: str | None = None
     left_float: dict[str, str] = field(default_factory=dict)
     plan: list[PlanRow] | None = None
+    findings: Findings | None = None
+    # The process ends with this, once the summary is printed.
+    exit_status: int = 0
 
     def as_json(self) -> dict[str, Any]:
-        fields = asdict(self)
+        fields = asdict(replace(self, findings=None))
+        del fields["exit_status"]
         training = fields.pop("training") or {"steps": 0, "trained_parameters": 0}
         calibration, comparison = fields.pop("calibration") or {}, fields.pop("comparison") or {}
         known = {key: value for key, value in fields.items() if value is not None}
-        return known | calibration | training | comparison | {"resumed_from": 0, "ranks": 1}
+        findings = {} if self.findings is None else self.findings.as_json()
+        return known | calibration | training | comparison | findings | {"resumed_from": 0, "ranks": 1}
 
     def as_lines(self) -> list[tuple[str, str]]:
         """Pairs of a heading and a text."""
@@ -114,7 +127,8 @@ class Summary:
         by_reason = defaultdict(list)
         for node, reason in self.left_float.items():
             by_reason[reason].append(node)
-        return lines + [("Left float", f"{_some(nodes)}: {reason}") for reason, nodes in by_reason.items()]
+        lines += [("Left float", f"{_some(nodes)}: {reason}") for reason, nodes in by_reason.items()]
+        return lines if self.findings is None else lines + self.findings.as_lines()
 
 
 def _calibration_lines(report: CalibrationReport) -> list[tuple[str, str]]:

@@ -27,4 +27,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("interrupted", file=sys.stderr)
         return _INTERRUPTED
     print_summary(summary, as_json=arguments.json)
-    return 0
+    return summary.exit_status
