@@ -18,11 +18,10 @@ _SMALLEST_SCALE = 2.0**-100
 
 @dataclass(frozen=True)
 class RoundedBias:
-    """rounded = Round(bias / (input_scale * weight_scale)) * (input_scale * weight_scale)"""
+    """rounded = Round(bias / scale) * scale"""
 
     bias: ir.Value
-    input_scale: ir.Value
-    weight_scale: ir.Value
+    scale: ir.Value
     rounded: ir.Value
 
 
@@ -35,8 +34,10 @@ def round_bias(op: Builder, bias: ir.Value, x: Quantizer, weight: Quantizer) -> 
     # This step's input scale may depend on the weight, if an earlier layer shares that. The stored one cannot.
     floor = op.Div(least_range, x.scale(op, stored=True))
     weight.set_floor(floor if weight.floor is None else op.Max(weight.floor, floor))
+    return round_to_scale(op, bias, op.Mul(x.scale(op), weight.scale(op)))
 
-    scale = op.Mul(x.scale(op), weight.scale(op))
+
+def round_to_scale(op: Builder, bias: ir.Value, scale: ir.Value) -> ir.Value:
     rounding = op.node("Round", op.Div(bias, scale))
     mark_straight_through(rounding)
     product = op.node("Mul", rounding.outputs[0], scale)
@@ -48,10 +49,7 @@ def rounded_biases(graph: ir.Graph) -> Iterator[RoundedBias]:
     for node in graph:
         if _MARK in node.metadata_props:
             division = _producer(input_of(_producer(input_of(node, 0)), 0))
-            scales = _producer(input_of(node, 1))
-            yield RoundedBias(
-                input_of(division, 0), input_of(scales, 0), input_of(scales, 1), node.outputs[0]
-            )
+            yield RoundedBias(input_of(division, 0), input_of(node, 1), node.outputs[0])
 
 
 def _producer(value: ir.Value) -> ir.Node:

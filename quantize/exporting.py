@@ -2,31 +2,52 @@
 
 import onnx_ir as ir
 
-from quantize.files import open_model
+from quantize.blocks import Blocks
+from quantize.files import LOWEST_OPSET, open_model
 from quantize.formats.qdq import to_qdq
+from quantize.formats.qoperator import to_qoperator
 from quantize.graphs import make_eval_graph
+from quantize.options import ExportFormat
 from quantize.quantizer import quantizers_in
+from quantize.targets import target_of
+from quantize.targets.limits import check_format
 from rewrites.collector import collector_paused
 from rewrites.errors import QuantizeError
+from rewrites.inference import forget_shapes
 from rewrites.loading import ModelSource
+from rewrites.passes.lowest_versions import use_lowest_versions
 
 
-def export(graph: ModelSource) -> ir.Model:
-    """A standard QDQ model that computes what the eval graph does. A training graph becomes one first."""
-    return export_in_place(open_model(graph))
+def export(graph: ModelSource, format: ExportFormat = "qdq") -> ir.Model:
+    """A standard model that computes what the eval graph does. A training graph becomes one first.
+
+    Args:
+        graph: A training graph or an eval graph, or its file.
+        format: "qdq" has QuantizeLinear and DequantizeLinear around float operators. "qoperator" has
+            onnxruntime's integer operators in their place.
+    """
+    return export_in_place(open_model(graph), format)
 
 
 @collector_paused()
-def export_in_place(model: ir.Model) -> ir.Model:
+def export_in_place(model: ir.Model, format: ExportFormat = "qdq") -> ir.Model:
     """The export of a graph, which is spent."""
     require_quantizers(model)
+    target, quantizers = target_of(model.graph), list(quantizers_in(model.graph))
+    widths = [quantizer.grid.num_bits for quantizer in quantizers if not quantizer.is_weight]
+    check_format(target, format, any(map(Blocks.of, quantizers)) or min(widths, default=8) > 8)
     make_eval_graph(model)
     for quantizer in quantizers_in(model.graph):
         if not quantizer.has_seen_data:
             raise QuantizeError(
                 f"'{quantizer.x.name}' has no measured range yet; calibrate or train the graph first"
             )
-    return to_qdq(model)
+    exported = to_qdq(model, target)
+    if format == "qoperator":
+        to_qoperator(exported)
+    use_lowest_versions(exported, LOWEST_OPSET)
+    forget_shapes(exported)
+    return exported
 
 
 def require_quantizers(model: ir.Model) -> None:

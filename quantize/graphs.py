@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from quantize.files import finished, open_model
@@ -12,6 +14,7 @@ from quantize.plan_file import with_plan_file
 from quantize.quantizer import quantizers_in
 from quantize.record import editing_record
 from quantize.rewriter import rewrite
+from quantize.targets import target_of
 from quantize.weight_ranges import refresh_weight_ranges
 from rewrites.errors import QuantizeError
 from rewrites.loading import ModelSource
@@ -30,15 +33,18 @@ def create_training_graph(
     skip: Sequence[str] = (),
     batch_norm: BatchNormMode = "fold",
     plan: str | os.PathLike[str] | None = None,
+    block_size: int | None = None,
+    float8: bool = False,
 ) -> ir.Model:
     """A copy of a float model with quantizers where the target will round. A second rewrite adds nothing.
 
     Args:
         model: A path, an `onnx.ModelProto` or an `onnx_ir.Model`.
-        target: "ort-cpu", or "tensorflow" for the placement and the rounding of tf.contrib.quantize.
+        target: "ort-cpu", "ort-cpu-full", "openvino", "tensorrt", "qnn", a name given to `register_target`, or
+            "tensorflow" for the placement and the rounding of tf.contrib.quantize.
         weight_bits: The width of every weight. The default is 8, unless calibration is given an average.
-        activation_bits: The width of every activation. On "ort-cpu" the model's inputs and outputs keep 8.
-            The default is 8, but lets calibration widen a few tensors that cause most of the error.
+        activation_bits: The width of every activation. The model's inputs and outputs keep 8, except on
+            "tensorflow". The default is 8, but lets calibration widen a few tensors that cause most of the error.
         symmetric: Balance the activations' ranges around 0, and on "tensorflow" those of the weights too.
         quant_delay: Runs before this one round nothing, though they update the ranges. The first run is 1.
         freeze_bn_delay: From this run on, live batch normalizations use and keep their moving statistics.
@@ -47,10 +53,13 @@ def create_training_graph(
         batch_norm: "fold" folds each batch normalization once, unless it is in training mode. "live" trains
             all of them on the statistics of each batch.
         plan: A plan file, which overrides these arguments; see docs/plans.md.
+        block_size: Quantize only the weights, those of matrix products with a scale for each so many inputs.
+        float8: Use float8 E4M3 in place of integers, on a target that has it.
     """
     options = RewriteOptions(
         target, weight_bits, activation_bits, symmetric, quant_delay, freeze_bn_delay, scope, skip, batch_norm
     )
+    options = replace(options, block_size=block_size, float8=float8)
     return finished(rewrite(open_model(model), with_plan_file(options, plan)))
 
 
@@ -84,9 +93,20 @@ def make_eval_graph(model: ir.Model) -> None:
     """Turn a training graph into its eval graph, in place."""
     graph = model.graph
     refresh_weight_ranges(model)
+    _widen_ranges(graph, target_of(graph).narrowest_range)
     with editing_record(graph) as record:
         record.originals.clear()
     leave_training(graph)
+
+
+def _widen_ranges(graph: ir.Graph, narrowest: float) -> None:
+    for quantizer in quantizers_in(graph) if narrowest else ():
+        low, high = quantizer.stored_range()
+        # With a margin, so that no rounding of the scale takes it back.
+        width = np.float32(narrowest * 1.001)
+        if not quantizer.is_fixed and quantizer.has_seen_data and (narrow := high - low < width).any():
+            ends = (-width / 2, width / 2) if quantizer.grid.signed else (low, low + width)
+            quantizer.set_range(np.where(narrow, ends[0], low), np.where(narrow, ends[1], high))
 
 
 def experimental_create_training_graph(

@@ -6,7 +6,7 @@ The arithmetic is written against `op`: a graph builder, to get nodes, or `NUMPY
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from numbers import Integral
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, get_args
 
 import numpy as np
 import numpy.typing as npt
@@ -15,13 +15,14 @@ import onnx_ir as ir
 from rewrites.errors import QuantizeError
 from rewrites.values import attribute
 
-Rounding = Literal["tensorflow", "onnx"]
+Rounding = Literal["tensorflow", "onnx", "float8e4m3fn"]
 # An ir.Value for a builder, and a float32 array for NUMPY.
 Tensor = Any
 
 SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 # Small, so that a bias beside all-zero weights is still rounded finely.
 SCALE_OF_EMPTY_RANGE = float(np.finfo(np.float32).eps)
+_LARGEST_FLOAT8 = 448
 
 
 class Ops(Protocol):
@@ -66,8 +67,16 @@ class Grid:
     def __post_init__(self) -> None:
         if not isinstance(self.num_bits, Integral) or not 2 <= self.num_bits <= 16:
             raise QuantizeError(f"num_bits is {self.num_bits!r}; pass a whole number from 2 to 16")
-        if self.rounding not in ("tensorflow", "onnx"):
-            raise QuantizeError(f"rounding is {self.rounding!r}; pass 'tensorflow' or 'onnx'")
+        if self.rounding not in get_args(Rounding):
+            raise QuantizeError(f"rounding is {self.rounding!r}; pass 'tensorflow', 'onnx' or 'float8e4m3fn'")
+        if self.is_float8 and (self.num_bits, bool(self.narrow_range), bool(self.symmetric)) != (
+            8,
+            True,
+            True,
+        ):
+            raise QuantizeError(
+                "float8 has 8 bits and is balanced; pass num_bits=8, narrow_range and symmetric"
+            )
 
     @classmethod
     def of(cls, node: ir.Node) -> Self:
@@ -78,18 +87,36 @@ class Grid:
         return {key: value if isinstance(value, str) else int(value) for key, value in asdict(self).items()}
 
     @property
+    def is_float8(self) -> bool:
+        return self.rounding == "float8e4m3fn"
+
+    @property
     def signed(self) -> bool:
         """Whether the levels lie around a zero point of 0. TensorFlow's never do."""
-        return self.symmetric and self.rounding == "onnx"
+        return self.symmetric and self.rounding != "tensorflow"
 
     @property
     def levels(self) -> tuple[int, int]:
+        if self.is_float8:
+            return -_LARGEST_FLOAT8, _LARGEST_FLOAT8
         first = -(1 << (self.num_bits - 1)) if self.signed else 0
         return first + bool(self.narrow_range), first + (1 << self.num_bits) - 1
 
     @property
     def steps(self) -> int:
         return self.levels[1] - self.levels[0]
+
+    def nearest(self, op: Ops, steps: Tensor) -> Tensor:
+        """The nearest level, ties to even, as if the grid had no ends."""
+        if not self.is_float8:
+            return op.Round(steps)
+        # Veltkamp's splitting keeps the leading 4 of float32's 24 bits. Far beyond the ends it would overflow.
+        steps = clamp(op, steps, -2.0 * _LARGEST_FLOAT8, 2.0 * _LARGEST_FLOAT8)
+        magnified = op.Mul(steps, 2.0**20 + 1)
+        normal = op.Sub(magnified, op.Sub(magnified, steps))
+        return op.Where(
+            op.Less(op.Abs(steps), 2.0**-6), op.Div(op.Round(op.Mul(steps, 512.0)), 512.0), normal
+        )
 
     def covering(self, op: Ops, least: Tensor, greatest: Tensor) -> tuple[Tensor, Tensor]:
         """The range that a quantizer in training takes for data with these extremes."""
@@ -133,9 +160,11 @@ class Grid:
     def count_steps(self, op: Ops, x: Tensor, low: Tensor, high: Tensor, multiply: bool) -> Tensor:
         """x's level less the zero point. TensorFlow `multiply`s by the inverse scale in some of its kernels."""
         scale = self.scale(op, low, high)
-        if self.rounding == "onnx":
+        if self.rounding != "tensorflow":
             zero_point = self.zero_point(op, low, scale)
-            level = clamp(op, op.Add(op.Round(op.Div(x, scale)), zero_point), *map(float, self.levels))
+            level = clamp(
+                op, op.Add(self.nearest(op, op.Div(x, scale)), zero_point), *map(float, self.levels)
+            )
             return op.Sub(level, zero_point)
         nudged = self.nudged(op, low, high)
         inverse = op.Div(float(self.steps), op.Where(nudged.is_empty, 1.0, op.Sub(high, low)))
@@ -164,3 +193,6 @@ class Grid:
             if faulty.any():
                 first = faulty.argmax()
                 raise QuantizeError(f"{label} is [{lows[first]:g}, {highs[first]:g}]{complaint}")
+
+
+FLOAT8 = Grid(8, narrow_range=True, symmetric=True, rounding="float8e4m3fn")

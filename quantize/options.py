@@ -8,6 +8,7 @@ from typing import Literal
 from rewrites.errors import QuantizeError
 
 BatchNormMode = Literal["fold", "live"]
+ExportFormat = Literal["qdq", "qoperator"]
 
 DEFAULT_BITS = 8
 
@@ -63,10 +64,14 @@ class RewriteOptions:
     skip: Sequence[str] = ()
     batch_norm: BatchNormMode = "fold"
     rules: Sequence[Rule] = ()
+    block_size: int | None = None
+    float8: bool = False
+    # It changes no training graph, but a format that will not do is refused before any work.
+    format: ExportFormat = "qdq"
 
     def __post_init__(self) -> None:
         _check_widths(self.weight_bits, self.activation_bits)
-        for name in ("quant_delay", "freeze_bn_delay"):
+        for name in ("quant_delay", "freeze_bn_delay", "block_size"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), 0)
         check_choice("batch_norm", self.batch_norm, ("fold", "live"))

@@ -7,9 +7,14 @@ import onnx_ir as ir
 
 from quantize.grid import Grid
 from quantize.options import DEFAULT_BITS, LayerSettings, RewriteOptions
+from quantize.quantizer import Imported
 from rewrites.builder import DOMAIN
+from rewrites.values import Array
 
 Use = tuple[ir.Node, int]
+
+# Node metadata: the node's outputs lie on the grid of its first input.
+SHARES_GRID = "onnx_qat.shares_grid"
 
 SKIPPED = "it is to be skipped"
 OUT_OF_SCOPE = "it is outside the scope"
@@ -26,10 +31,14 @@ class Placement:
     uses: list[Use] | None
     is_weight: bool = False
     axis: int | None = None
+    # For a matrix: each channel has a range for each so many of its inputs.
+    block_size: int | None = None
     fixed_range: tuple[float, float] | None = None
     initial_range: tuple[float, float] = (-6.0, 6.0)
     # Whether calibration may choose another width, as nobody asked for this one.
     width_is_free: bool = False
+    # The ends of a range that another tool chose, which stays as it is.
+    imported: tuple[Array, Array, Imported] | None = None
     note: str = ""
 
 
@@ -51,8 +60,12 @@ class Plan:
     settings: dict[ir.Node, LayerSettings]
     placements: dict[ir.Value, Placement] = field(default_factory=dict)
     biases: list[DerivedBias] = field(default_factory=list)
+    # Imported biases, which keep their scales.
+    bias_scales: dict[ir.Value, Array] = field(default_factory=dict)
     # Nodes that only move their input's values, so that their outputs lie on the same grid.
     sharing: dict[ir.Node, Placement] = field(default_factory=dict)
+    # Nodes that the target runs inside the kernel of the layer before them.
+    fused: set[ir.Node] = field(default_factory=set)
     left_float: dict[ir.Node, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 

@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 _LARGEST_FILE_BYTES = 64 << 20
 _GENERAL_KEYS: dict[str, type] = {"version": int, "target": str, "weight_bits": int, "activation_bits": int}
-_GENERAL_KEYS |= {"symmetric": bool, "rule": list}
+_GENERAL_KEYS |= {"symmetric": bool, "block_size": int, "float8": bool, "rule": list}
 _RULE_KEYS: dict[str, type] = {"match": str, "op_type": str, "weight_bits": int, "activation_bits": int}
 _RULE_KEYS |= {"symmetric": bool, "per_channel": bool, "skip": bool}
 _EXAMPLES = {
@@ -110,6 +110,9 @@ def plan_as_toml(plan: Plan) -> str:
     lines = [_INTRODUCTION, *_entries({"version": FORMAT_VERSION, "target": options.target}, {})]
     general = {name: getattr(options, name) for name in ("weight_bits", "activation_bits", "symmetric")}
     lines += _entries(general, asdict(plan.defaults))
+    lines += _entries(
+        {name: given for name in ("block_size", "float8") if (given := getattr(options, name))}, {}
+    )
     for node in plan.graph.all_nodes():
         settings, weights = plan.settings.get(node, LayerSettings()), weights_of(node)
         settings = replace(settings, skip=True) if node in plan.excluded else settings

@@ -1,7 +1,8 @@
 """Quantizer nodes and their variables: making them, finding them and changing how they get their range."""
 
+import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 import numpy.typing as npt
@@ -34,6 +35,7 @@ _PREFIX_KEY = "onnx_qat.variables"
 _UNSET_KEY = "onnx_qat.unset"
 _WEIGHT_KEY = "onnx_qat.weight"
 _FREE_WIDTH_KEY = "onnx_qat.free_width"
+_IMPORTED_KEY = "onnx_qat.imported"
 # After this many time constants, an average has forgotten that it started from 0.
 _SETTLED = 20
 
@@ -49,6 +51,24 @@ def variable_names(prefix: str) -> dict[int, str]:
         MAX_BIASED: f"{hidden}/max/biased",
         MAX_STEP: f"{hidden}/max/local_step",
     }
+
+
+@dataclass(frozen=True)
+class Imported:
+    """What a range cannot say about a grid that another tool made."""
+
+    # From our levels to the file's: asymmetric grids count from 0 here, and may be signed there.
+    offset: int = 0
+    # Pairs of a channel and its scale, for the few scales that no float32 range gives to the last bit.
+    scales: list[tuple[int, float]] = field(default_factory=list)
+
+    def exact(self, scale: Array) -> Array:
+        """The scale, with the file's own wherever the range still stands for that."""
+        flat = scale.flatten()
+        for channel, own in self.scales:
+            if np.isclose(flat[channel], own, rtol=1e-6, atol=0):
+                flat[channel] = own
+        return flat.reshape(scale.shape)
 
 
 @dataclass(frozen=True)
@@ -136,6 +156,14 @@ class Quantizer:
     def set_width(self, num_bits: int) -> None:
         self.node.attributes["num_bits"] = ir.AttrInt64("num_bits", num_bits)
         del self.node.metadata_props[_FREE_WIDTH_KEY]
+
+    @property
+    def imported(self) -> Imported | None:
+        text = self.node.metadata_props.get(_IMPORTED_KEY)
+        return None if text is None else Imported(**json.loads(text))
+
+    def mark_as_imported(self, imported: Imported) -> None:
+        self.node.metadata_props[_IMPORTED_KEY] = json.dumps(asdict(imported))
 
     def mark_as_weight(self) -> None:
         self.node.metadata_props[_WEIGHT_KEY] = "1"

@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import onnx_ir as ir
 
@@ -35,6 +35,8 @@ class Record:
     target: str | None = None
     left_float: dict[str, str] = field(default_factory=dict)
     out_of_scope: list[str] = field(default_factory=list)
+    # The fields of the target, if that is not built in.
+    profile: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, graph: ir.Graph) -> Self:

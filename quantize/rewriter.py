@@ -1,16 +1,18 @@
 """From a float model to its training graph: normalize, plan, then put the plan's quantizers in."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 import onnx_ir as ir
 
 from quantize import live_batch_norm
-from quantize.bias import round_bias
+from quantize.bias import round_bias, round_to_scale
+from quantize.blocks import join_blocks, split_into_blocks
 from quantize.files import LOWEST_OPSET
+from quantize.importing.planning import import_plan
 from quantize.modes import before_step, in_training_only
 from quantize.options import RewriteOptions
-from quantize.plan import OUT_OF_SCOPE, SKIPPED, Placement, Plan
+from quantize.plan import OUT_OF_SCOPE, SHARES_GRID, SKIPPED, Placement, Plan
 from quantize.quantizer import (
     LAST_VALUE,
     MOVING_AVG,
@@ -23,20 +25,19 @@ from quantize.quantizer import (
 )
 from quantize.record import MOVING_AVERAGE_VARIABLES, TRAINABLE_VARIABLES, Record, editing_record
 from quantize.selection import Selector
-from quantize.targets import target_for
+from quantize.targets import rules, target_named, tensorflow
+from quantize.targets.built_in import BUILT_IN, TENSORFLOW
+from quantize.targets.limits import check_model, fitted_options
 from rewrites.builder import Builder
 from rewrites.collector import collector_paused
-from rewrites.editing import hand_over_output, prune
+from rewrites.editing import hand_over_output, prune, replace_uses
 from rewrites.errors import QuantizeError
 from rewrites.layers import BIAS, parameters_of, weights_of
 from rewrites.passes.fold_batch_norm import BatchNorm, fold_batch_norms
-from rewrites.passes.normalize import normalize
-from rewrites.values import input_of, name_of
+from rewrites.passes.normalize import flatten, simplify
+from rewrites.values import input_of, name_of, rank_of
 
 logger = logging.getLogger("onnx_qat")
-
-# Node metadata: the node's outputs lie on the grid of its first input.
-SHARES_GRID = "onnx_qat.shares_grid"
 
 
 @dataclass
@@ -50,14 +51,21 @@ class Planned:
 
 def make_plan(model: ir.Model, options: RewriteOptions) -> Planned:
     """Normalize the model, which is spent, and decide what to quantize."""
-    target, record = target_for(options), Record.of(model.graph)
+    target, record = target_named(options.target), Record.of(model.graph)
+    options = fitted_options(target, options)
     if record.target not in (None, options.target):
         raise QuantizeError(
             f"the graph was prepared for '{record.target}', not '{options.target}'; start from the float model"
         )
-    live_norms = []
+    live_norms, warnings = [], []
     if record.target is None:
-        model = normalize(model, LOWEST_OPSET, record.stored_names(), target.keeps_identities)
+        # For tf.contrib.quantize, an Identity node is an activation.
+        model = flatten(model, LOWEST_OPSET, keep_identities=target is TENSORFLOW)
+        warnings = check_model(target, model.graph)
+        if not record.stored_names() and (imported := import_plan(model, target, options)) is not None:
+            imported.warnings += warnings
+            return Planned(model, imported, [])
+        simplify(model, record.stored_names())
         live_norms = fold_batch_norms(Builder(model.graph), all_live=options.batch_norm == "live")
     selector = Selector(model.graph)
     settings = selector.settings(options)
@@ -67,8 +75,11 @@ def make_plan(model: ir.Model, options: RewriteOptions) -> Planned:
         # A second rewrite only sees the nodes that lay outside the scope of the first.
         pending = set(record.out_of_scope)
         excluded |= {node: "" for node in model.graph.all_nodes() if node.name not in pending}
-    plan = Plan(model.graph, options, excluded, settings)
-    target.place(plan)
+    plan = Plan(model.graph, options, excluded, settings, warnings=warnings)
+    if target is TENSORFLOW:
+        tensorflow.place(plan)
+    else:
+        rules.place(plan, target)
     if options.freeze_bn_delay is not None and not live_norms:
         plan.warnings.append("freeze_bn_delay has no effect, as no batch normalization is live")
     plan.left_float |= {node: reason for node, reason in excluded.items() if reason and weights_of(node)}
@@ -103,9 +114,16 @@ def _remember(record: Record, plan: Plan) -> None:
         if node.name in record.out_of_scope and node not in plan.excluded:
             record.left_float.pop(node.name, None)
     record.target = plan.options.target
+    record.profile = None if record.target in BUILT_IN else asdict(target_named(record.target))
     record.left_float |= {node.name or "": reason for node, reason in plan.left_float.items()}
     record.out_of_scope = [node.name or "" for node, why in plan.excluded.items() if why == OUT_OF_SCOPE]
-    record.add_to(TRAINABLE_VARIABLES, *map(name_of, parameters_of(plan.graph)))
+    # Another tool may have left a Reshape between a weight and its layer.
+    imported = [
+        x for x, each in plan.placements.items() if each.imported and each.is_weight and (rank_of(x) or 0) > 1
+    ]
+    record.add_to(
+        TRAINABLE_VARIABLES, *map(name_of, (*parameters_of(plan.graph), *imported, *plan.bias_scales))
+    )
 
 
 def _insert_quantizers(op: Builder, record: Record, plan: Plan) -> None:
@@ -119,11 +137,10 @@ def _insert_quantizers(op: Builder, record: Record, plan: Plan) -> None:
     for placement in plan.placements.values():
         x = placement.tensor
         uses = list(x.uses()) if placement.uses is None else placement.uses
-        quantizers[placement] = _add(op, record, placement)
         with op.scope(placement.name):
-            y = delayed(x, quantizers[placement].y)
-        for reader, index in uses:
-            reader.replace_input_with(index, y)
+            quantizers[placement], rounded = _round(op, record, placement)
+            y = delayed(x, rounded)
+        replace_uses(uses, y)
         if placement.uses is None and x.is_graph_output():
             hand_over_output(op, x, y)
     for derived in plan.biases:
@@ -131,8 +148,25 @@ def _insert_quantizers(op: Builder, record: Record, plan: Plan) -> None:
         with op.scope(f"{derived.layer.name}/bias"):
             rounded = round_bias(op, bias, quantizers[derived.input], quantizers[derived.weight])
             derived.layer.replace_input_with(BIAS, delayed(bias, rounded))
+    for bias, scale in plan.bias_scales.items():
+        uses = list(bias.uses())
+        with op.scope(name_of(bias)):
+            replace_uses(
+                uses, delayed(bias, round_to_scale(op, bias, op.initializer(f"{bias.name}/scale", scale)))
+            )
     for node in plan.sharing:
         node.metadata_props[SHARES_GRID] = "1"
+
+
+def _round(op: Builder, record: Record, placement: Placement) -> tuple[Quantizer, ir.Value]:
+    """The placement's quantizer, and its rounded tensor."""
+    x, axis = placement.tensor, placement.axis
+    if placement.block_size is None or axis is None:
+        quantizer = _add(op, record, placement)
+        return quantizer, quantizer.y
+    rows = split_into_blocks(op, x, axis, placement.block_size)
+    quantizer = _add(op, record, replace(placement, tensor=rows, axis=0))
+    return quantizer, join_blocks(op, quantizer, x, axis)
 
 
 def _add(op: Builder, record: Record, placement: Placement) -> Quantizer:
@@ -143,10 +177,19 @@ def _add(op: Builder, record: Record, placement: Placement) -> Quantizer:
         quantizer = add_fixed_quantizer(op, x, grid, *placement.fixed_range, placement.name)
     else:
         op_type = LAST_VALUE if placement.is_weight else MOVING_AVG
-        policy = RangePolicy(op_type, *placement.initial_range, collection=MOVING_AVERAGE_VARIABLES)
+        policy = RangePolicy(
+            op_type,
+            *placement.initial_range,
+            is_training=not placement.imported,
+            collection=MOVING_AVERAGE_VARIABLES,
+        )
         quantizer = add_quantizer(
             op, record, x, grid, placement.axis, policy, fresh_prefix(op, placement.name)
         )
+    if placement.imported is not None:
+        low, high, imported = placement.imported
+        quantizer.set_range(low, high)
+        quantizer.mark_as_imported(imported)
     if placement.is_weight:
         quantizer.mark_as_weight()
     if placement.width_is_free:

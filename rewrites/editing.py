@@ -1,6 +1,6 @@
 """Edits that keep a graph's interface: rewiring values and removing what nothing needs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -9,10 +9,15 @@ from rewrites.topology import bodies_of, nodes_behind
 from rewrites.values import copy_type, name_of
 
 
+def replace_uses(uses: Iterable[tuple[ir.Node, int]], new: ir.Value) -> None:
+    """List the uses before making `new` from the old value, and `new` will not read itself."""
+    for reader, index in uses:
+        reader.replace_input_with(index, new)
+
+
 def replace_value(op: Builder, old: ir.Value, new: ir.Value) -> None:
     """Let all that read `old` read `new`. A graph output keeps its name."""
-    for reader, index in tuple(old.uses()):
-        reader.replace_input_with(index, new)
+    replace_uses(tuple(old.uses()), new)
     if old.is_graph_output():
         hand_over_output(op, old, new)
 

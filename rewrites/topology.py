@@ -69,3 +69,12 @@ def only_reader(value: ir.Value) -> ir.Node | None:
         return None
     reader = next(iter(uses)).node
     return reader if reader.graph is value.graph else None
+
+
+def depths_in(graph: ir.Graph) -> dict[ir.Value, int]:
+    """For each value that a node of the sorted graph makes, the most nodes on any way to it."""
+    depths: dict[ir.Value, int] = {}
+    for node in graph:
+        depth = 1 + max((depths.get(x, 0) for x in node.inputs if x is not None), default=0)
+        depths |= dict.fromkeys(node.outputs, depth)
+    return depths

@@ -16,10 +16,12 @@ constexpr float kScaleOfEmptyRange = std::numeric_limits<float>::epsilon();
   refuse("the range [", min, ", ", max, "] ", reason);
 }
 
+bool follows_onnx(Formula formula) { return formula == Formula::kOnnx || formula == Formula::kFloat8; }
+
 float steps_in(const GridSpec& spec) { return spec.highest_level - spec.lowest_level; }
 
 float measured_scale(const GridSpec& spec, float min, float max) {
-  if (spec.formula == Formula::kOnnx && spec.symmetric) {
+  if (follows_onnx(spec.formula) && spec.symmetric) {
     return std::max(std::abs(min), std::abs(max)) / spec.highest_level;
   }
   return (max - min) / steps_in(spec);
@@ -58,6 +60,12 @@ Grid tensorflow_grid(const GridSpec& spec, float min, float max) {
 GridSpec::GridSpec(Formula rounding, int64_t bits, bool narrow, bool is_symmetric)
     : formula(rounding), num_bits(static_cast<int>(bits)), narrow_range(narrow), symmetric(is_symmetric) {
   if (bits < 2 || bits > 16) refuse("num_bits is ", bits, ", but must be from 2 to 16");
+  if (formula == Formula::kFloat8) {
+    if (bits != 8 || !narrow || !symmetric) refuse("float8 needs num_bits of 8, narrow_range and symmetric");
+    lowest_level = -kLargestFloat8;
+    highest_level = kLargestFloat8;
+    return;
+  }
   const int first = formula == Formula::kOnnx && symmetric ? -(1 << (num_bits - 1)) : 0;
   lowest_level = static_cast<float>(first + (narrow ? 1 : 0));
   highest_level = static_cast<float>(first + (1 << num_bits) - 1);
@@ -66,14 +74,14 @@ GridSpec::GridSpec(Formula rounding, int64_t bits, bool narrow, bool is_symmetri
 Grid grid_for(const GridSpec& spec, float min, float max) {
   if (!std::isfinite(min) || !std::isfinite(max)) refuse_range(min, max, "is not finite");
   if (min > max) refuse_range(min, max, "has its min above its max");
-  return spec.formula == Formula::kOnnx ? onnx_grid(spec, min, max) : tensorflow_grid(spec, min, max);
+  return follows_onnx(spec.formula) ? onnx_grid(spec, min, max) : tensorflow_grid(spec, min, max);
 }
 
 // For ONNX's grid this is the learned step size gradient: every rounding, that of the zero point included,
 // counts as the identity. With y = (q - z) * s, the first sum is dL/ds and the second is -(dL/dz) / s.
 RangeGradient range_gradient(const GridSpec& spec, float min, float max, double first_sum,
                              double second_sum) {
-  if (spec.formula != Formula::kOnnx) {
+  if (!follows_onnx(spec.formula)) {
     if (min == 0.0f && max == 0.0f) return {0.0f, 0.0f};
     return {static_cast<float>(first_sum), static_cast<float>(second_sum)};
   }

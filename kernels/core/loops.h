@@ -12,9 +12,12 @@ namespace onnx_qat {
 
 enum class Formula {
   kOnnx,                // QuantizeLinear, then DequantizeLinear.
+  kFloat8,              // The same, through float8 E4M3.
   kTensorFlowDivide,    // FakeQuantWithMinMaxVars.
   kTensorFlowMultiply,  // FakeQuantWithMinMaxArgs and FakeQuantWithMinMaxVarsPerChannel.
 };
+
+constexpr float kLargestFloat8 = 448.0f;
 
 // Consecutive elements. They all belong to `slot`, or, if interleaved, to consecutive slots from there.
 struct Run {
@@ -35,7 +38,7 @@ struct Activation {
 struct GridArrays {
   Formula formula;
   const float* scale;
-  const float* low;   // The grid's ends: for kOnnx in steps from the zero point, else as real numbers.
+  const float* low;   // The grid's ends: real numbers for TensorFlow, else steps from the zero point.
   const float* high;  //
   const float* inverse_scale;  // TensorFlow's only. It is 0 where the range is [0, 0].
   const float* zero_point;     // In TensorFlow's formulas, in steps from `low`.

@@ -8,13 +8,16 @@
 namespace onnx_qat::ort {
 namespace {
 
-GridSpec grid_spec(const Attributes& attributes, Formula unless_onnx) {
+GridSpec grid_spec(const Attributes& attributes, Formula of_tensorflow) {
   const std::string rounding = attributes.text("rounding");
-  if (rounding != "onnx" && rounding != "tensorflow") {
-    refuse("rounding is '", rounding, "', but must be 'onnx' or 'tensorflow'");
+  if (rounding != "onnx" && rounding != "tensorflow" && rounding != "float8e4m3fn") {
+    refuse("rounding is '", rounding, "', but must be 'onnx', 'tensorflow' or 'float8e4m3fn'");
   }
-  return {rounding == "onnx" ? Formula::kOnnx : unless_onnx, attributes.integer("num_bits"),
-          attributes.flag("narrow_range"), attributes.flag("symmetric")};
+  const Formula formula = rounding == "tensorflow" ? of_tensorflow
+                          : rounding == "onnx"     ? Formula::kOnnx
+                                                   : Formula::kFloat8;
+  return {formula, attributes.integer("num_bits"), attributes.flag("narrow_range"),
+          attributes.flag("symmetric")};
 }
 
 Numbers copy_of(const Tensor& tensor, const Shape& shape) {

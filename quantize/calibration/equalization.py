@@ -17,7 +17,7 @@ from quantize.quantizer import Quantizer
 from quantize.record import Record, editing_record
 from quantize.targets.roles import origin_of
 from rewrites.builder import Builder
-from rewrites.values import Array, array_of, assign, input_of, name_of
+from rewrites.values import Array, array_of, assign, input_of, is_op, name_of
 
 # Candidates: s = (size of the activation) ** a / (size of the weights) ** b.
 _EXPONENTS = ((0.25, 0), (0.5, 0), (0.75, 0), (0.25, 0.75), (0.5, 0.5), (0.75, 0.25))
@@ -35,6 +35,8 @@ def equalize(model: ir.Model, quantizers: set[Quantizer], source: Source) -> lis
     if len(source.indices) < _FEWEST_SAMPLES:
         return []
     graph = model.graph
+    # The steps of float8 grow with the numbers, so large channels drown nothing.
+    quantizers = {quantizer for quantizer in quantizers if not quantizer.grid.is_float8}
     sites = [site for site in sites_in(graph) if quantizers.issuperset(site.quantizers)]
     axes = {quantizer: site.channel_axis for site in sites for quantizer in site.quantizers}
     # Factors always look good on the samples that they came from, so the other half judges them.
@@ -57,7 +59,7 @@ def _best_factors(
         q: np.clip(spreads[q].expected_range(_EXPECTED_BATCHES), None, site.ceiling) for q in site.quantizers
     }
     sizes = [np.abs(ends).max(axis=0) for ends in ranges.values()]
-    sources = [origin_of(input_of(layer.node, 0)) for layer in site.readers]
+    sources = [_source_of(input_of(layer.node, 0)) for layer in site.readers]
     powers = [spreads[Quantizer(node)].power for node in sources if node and Quantizer(node) in ranges]
     if len(powers) < len(sources) or not np.isfinite(powers).all() or not np.any(sizes):
         return None
@@ -79,6 +81,13 @@ def _best_factors(
         candidates.append(np.where(sizes[0] >= site.ceiling, 1, factors).astype(np.float32))
     best = min(candidates, key=noise)
     return best if noise(best) * _LEAST_GAIN < noise(np.ones_like(best)) else None
+
+
+def _source_of(x: ir.Value) -> ir.Node | None:
+    """The quantizer whose grid x lies on, if there is one."""
+    while is_op(node := origin_of(x), "Relu") and node is not None:
+        x = input_of(node, 0)
+    return node
 
 
 def _largest_shares(vectors: list[Array]) -> Array:

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from quantize.bias import rounded_biases
 from quantize.quantizer import Quantizer, is_quantizer
-from rewrites.layers import BIAS, is_parameter
+from rewrites.layers import BIAS, is_learned, is_parameter
 from rewrites.topology import only_reader
 from rewrites.values import Array, array_of, attribute, input_of, is_op, optional_input, rank_of
 
@@ -98,6 +98,8 @@ def layers_in(graph: ir.Graph) -> list[Layer]:
                 layers.append(_with_added_bias(Layer(node, weight, None, node.outputs[0])))
             elif given in unrounded:
                 layers.append(Layer(node, weight, unrounded[given], node.outputs[0]))
+            elif is_learned(given) and only_reader(given) and rank_of(given) == 1:
+                layers.append(Layer(node, weight, given, node.outputs[0]))
     return layers
 
 

@@ -22,7 +22,7 @@ def narrow_to_budget(model: ir.Model, average_bits: float, source: Source) -> li
     """Give 4 bits to those weights whose width nobody asked for that can best bear it. Returns them."""
     if not any(quantizer.is_weight and quantizer.width_is_free for quantizer in quantizers_in(model.graph)):
         raise QuantizeError(
-            "an average needs weights whose width is open; use the target 'ort-cpu', and give no width for them"
+            "an average needs weights whose width is open; use a deployment target, and give them no width"
         )
     measured = measure_sensitivities(model, source)
     free = [quantizer for quantizer in measured if quantizer.width_is_free]

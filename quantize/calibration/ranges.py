@@ -28,7 +28,7 @@ def _method_for(quantizer: Quantizer, calibrator: Calibrator) -> Calibrator:
     if calibrator != "auto":
         return calibrator
     # TensorFlow's quantizers keep observing, as they do there.
-    if quantizer.grid.rounding != "onnx":
+    if quantizer.grid.rounding == "tensorflow":
         return "minmax"
     return "mse" if quantizer.grid.num_bits < ROOMY_BITS else "auto"
 

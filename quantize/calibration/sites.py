@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from quantize.calibration.layers import Layer, layers_in
 from quantize.quantizer import Quantizer, is_quantizer, quantizers_in
+from quantize.targets import target_of
 from quantize.targets.roles import clamp_bounds, origin_of
 from rewrites.values import attribute, input_of, is_op, rank_of
 
@@ -42,7 +43,8 @@ def sites_in(graph: ir.Graph) -> Iterator[Site]:
         if (site := _closed_site(values, writer_of, reader_at)) is not None:
             free.update(site.quantizers)
             yield site
-    for quantizer in quantizers_in(graph):
+    # Where each operator has a group of its own, a float Mul would leave the accelerator.
+    for quantizer in quantizers_in(graph) if target_of(graph).style != "groups" else ():
         uses = quantizer.y.uses()
         readers = [reader_at[node] for node, index in uses if node in reader_at and index == 0]
         if quantizer in free or not readers or len(readers) < len(uses) or quantizer.y.is_graph_output():

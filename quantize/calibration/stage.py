@@ -74,6 +74,12 @@ def _adjustable(graph: ir.Graph, record: Record) -> tuple[list[Quantizer], set[Q
 
 def _is_correctable(graph: ir.Graph, record: Record, options: CalibrateOptions) -> bool:
     """Corrections start from the float weights. So does a schedule of training, which wants them as they are."""
+    if any(quantizer.imported for quantizer in quantizers_in(graph)):
+        if options.reconstruct or options.average_bits is not None:
+            raise QuantizeError(
+                "the model keeps the grids that it came with; train it, or quantize the float model in its place"
+            )
+        return False
     is_fresh = not record.originals and all(
         q.is_observed or q.is_fixed for q in quantizers_in(graph) if q.is_weight
     )
@@ -86,8 +92,8 @@ def _is_correctable(graph: ir.Graph, record: Record, options: CalibrateOptions) 
     )
     if options.reconstruct and not correctable:
         raise QuantizeError(
-            "reconstruction needs a graph for 'ort-cpu' without quant_delay or live batch normalization; "
-            "leave one or the other out"
+            "reconstruction needs a deployment target, and a graph without quant_delay or live batch "
+            "normalization; leave one or the other out"
         )
     return correctable
 
@@ -98,7 +104,7 @@ def _stop_observing(graph: ir.Graph, searched: list[Quantizer]) -> None:
         unthread_state(graph, record)
         for quantizer in searched:
             quantizer.freeze()
-            if quantizer.grid.rounding == "onnx":
+            if quantizer.grid.rounding != "tensorflow":
                 record.add_to(LEARNED_RANGES, *map(name_of, quantizer.range_variables))
         thread_state(graph, record)
         prune(graph, keep=record.originals.values())

@@ -12,7 +12,7 @@ from quantize.modes import leave_training
 from quantize.native import open_program
 from quantize.quantizer import Quantizer, quantizers_in
 from rewrites.builder import Builder
-from rewrites.editing import keep_outputs, replace_value
+from rewrites.editing import keep_outputs, replace_uses, replace_value
 from rewrites.values import Array, name_of
 
 WIDE_BITS = 16
@@ -40,8 +40,7 @@ class _Switchboard:
             readers, chosen = tuple(quantizer.y.uses()), quantizer.x
             if quantizer.node.name in place:
                 chosen = op.Where(op.Gather(switches, place[quantizer.node.name]), quantizer.y, quantizer.x)
-            for reader, index in readers:
-                reader.replace_input_with(index, chosen)
+            replace_uses(readers, chosen)
         keep_outputs(graph, list(graph.outputs))
         graph.sort()
         self._switches, self._count = name_of(switches), len(candidates)

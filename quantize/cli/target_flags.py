@@ -4,17 +4,17 @@ import argparse
 from pathlib import Path
 from typing import get_args
 
-from quantize.options import BatchNormMode, RewriteOptions
-from quantize.targets import TARGETS
+from quantize.options import BatchNormMode, ExportFormat, RewriteOptions
+from quantize.targets.built_in import BUILT_IN
 
 
 def rewriting_flags(parser: argparse.ArgumentParser) -> None:
     add, default = parser.add_argument_group("quantizers").add_argument, RewriteOptions()
     add(
         "--target",
-        choices=list(TARGETS),
         default=default.target,
-        help="where the model will run (%(default)s)",
+        metavar="NAME",
+        help=f"where the model will run: {', '.join(BUILT_IN)} (%(default)s)",
     )
     add(
         "--weight-bits",
@@ -30,6 +30,8 @@ def rewriting_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="for activations (8, and 16 for a few that need it)",
     )
+    add("--block-size", type=int, metavar="N", help="quantize only weights, with a scale for each N inputs")
+    add("--float8", action="store_true", help="use float8 E4M3 in place of integers (tensorrt)")
     add("--symmetric", action="store_true", help="balance the activations' ranges around 0")
     add(
         "--skip",
@@ -48,3 +50,12 @@ def rewriting_flags(parser: argparse.ArgumentParser) -> None:
         help="'live' trains the statistics",
     )
     add("--freeze-bn-delay", type=int, metavar="N", help="freeze live statistics from step N on")
+
+
+def format_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--format",
+        choices=get_args(ExportFormat),
+        default="qdq",
+        help="'qoperator' writes onnxruntime's integer operators (%(default)s)",
+    )

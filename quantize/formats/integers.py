@@ -1,18 +1,34 @@
 """A quantizer's grid as QuantizeLinear and DequantizeLinear take it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from quantize.blocks import Blocks
+from quantize.files import LOWEST_OPSET
 from quantize.grid import NUMPY, Grid
-from quantize.quantizer import Quantizer
+from quantize.quantizer import Imported, Quantizer, quantizers_in
+from quantize.targets import Target
+from rewrites.builder import Builder
 from rewrites.values import Array, array_of
 
 # Weights are rounded in slices of about this many elements, to bound the temporary arrays.
 _SLICE = 1 << 22
+_PACKED_BITS = 4
+# The first opset with float8, and the first with blocks and with integers of 4 and 16 bits.
+_FLOAT8_OPSET, _WIDE_TYPES_OPSET = 19, 21
+
+
+def opset_for(quantizer: Quantizer, target: Target) -> int:
+    bits = quantizer.grid.num_bits
+    packed = quantizer.is_weight and bits <= _PACKED_BITS and target.packs_weights
+    if bits > 8 or packed or Blocks.of(quantizer):
+        return _WIDE_TYPES_OPSET
+    return _FLOAT8_OPSET if quantizer.grid.is_float8 else LOWEST_OPSET
 
 
 @dataclass(frozen=True)
@@ -23,6 +39,7 @@ class IntegerGrid:
     high: Array
     # Which of TensorFlow's two formulas the quantizer's kernel uses.
     multiplies: bool
+    imported: Imported
 
     @classmethod
     def of(cls, quantizer: Quantizer) -> Self:
@@ -30,44 +47,88 @@ class IntegerGrid:
         low, high = quantizer.stored_range()
         quantizer.grid.check_range(low, high, f"the range of '{quantizer.x.name}'")
         if quantizer.floor is not None:
-            low, high = (
-                np.minimum(low, -array_of(quantizer.floor)),
-                np.maximum(high, array_of(quantizer.floor)),
-            )
-        return cls(
-            quantizer.grid, quantizer.axis, low, high, quantizer.is_fixed or quantizer.axis is not None
-        )
+            floor = array_of(quantizer.floor)
+            low, high = np.minimum(low, -floor), np.maximum(high, floor)
+        multiplies = quantizer.is_fixed or quantizer.axis is not None
+        return cls(quantizer.grid, quantizer.axis, low, high, multiplies, quantizer.imported or Imported())
+
+    @cached_property
+    def scale(self) -> Array:
+        return self.imported.exact(np.asarray(self.grid.scale(NUMPY, self.low, self.high), np.float32))
 
     @property
-    def scale(self) -> Array:
-        return np.asarray(self.grid.scale(NUMPY, self.low, self.high), np.float32)
+    def _is_signed(self) -> bool:
+        return self.grid.signed or self.imported.offset != 0
 
     @property
     def dtype(self) -> ir.DataType:
         """The type that kernels compute with."""
+        if self.grid.is_float8:
+            return ir.DataType.FLOAT8E4M3FN
         if self.grid.num_bits <= 8:
-            return ir.DataType.INT8 if self.grid.signed else ir.DataType.UINT8
-        return ir.DataType.INT16 if self.grid.signed else ir.DataType.UINT16
+            return ir.DataType.INT8 if self._is_signed else ir.DataType.UINT8
+        return ir.DataType.INT16 if self._is_signed else ir.DataType.UINT16
+
+    @property
+    def levels(self) -> tuple[int, int]:
+        return self.grid.levels[0] + self.imported.offset, self.grid.levels[1] + self.imported.offset
 
     @property
     def zero_point(self) -> Array:
-        return np.asarray(self.grid.zero_point(NUMPY, self.low, self.scale)).astype(self.dtype.numpy())
+        zero_point = self.grid.zero_point(NUMPY, self.low, self.scale) + self.imported.offset
+        return np.asarray(zero_point).astype(self.dtype.numpy())
 
     def level_of(self, number: float) -> int:
         """Where QuantizeLinear puts the number, within the grid. The grid must be per tensor."""
         with np.errstate(over="ignore"):
-            return int(np.clip(np.rint(np.float32(number) / self.scale) + self.zero_point, *self.grid.levels))
+            level = np.rint(np.float32(number) / self.scale) + self.zero_point.astype(np.float32)
+        return int(np.clip(level, *self.levels))
 
-    def stored(self, weight: Array) -> Array:
-        """The weight's levels, in the smallest type that holds them."""
-        packed = ml_dtypes.int4 if self.grid.signed else ml_dtypes.uint4
-        levels = np.empty(weight.shape, packed if self.grid.num_bits <= 4 else self.dtype.numpy())
+    def stored(self, weight: Array, packed: bool) -> Array:
+        """The weight's levels. If `packed`, in 4 bits where those hold them."""
+        nibble = ml_dtypes.int4 if self._is_signed else ml_dtypes.uint4
+        levels = np.empty(
+            weight.shape, nibble if packed and self.grid.num_bits <= _PACKED_BITS else self.dtype.numpy()
+        )
         axis = self.axis or 0
         source, target = (np.moveaxis(np.atleast_1d(array), axis, -1) for array in (weight, levels))
         channels = source.shape[-1]
-        low, high, zero_point = (np.broadcast_to(v, channels) for v in (self.low, self.high, self.zero_point))
+        operands = (self.low, self.high, self.scale, self.zero_point.astype(np.float32))
+        low, high, scale, zero_point = (np.broadcast_to(each, channels) for each in operands)
         step = max(1, _SLICE * channels // max(weight.size, 1))
         for part in (slice(start, start + step) for start in range(0, channels, step)):
-            steps = self.grid.count_steps(NUMPY, source[..., part], low[part], high[part], self.multiplies)
-            target[..., part] = (steps + zero_point[part]).astype(self.dtype.numpy())
+            if self.grid.rounding == "tensorflow":
+                steps = self.grid.count_steps(
+                    NUMPY, source[..., part], low[part], high[part], self.multiplies
+                )
+            else:
+                steps = self.grid.nearest(NUMPY, source[..., part] / scale[part])
+            target[..., part] = np.clip(steps + zero_point[part], *self.levels).astype(self.dtype.numpy())
         return levels
+
+
+class Pairs:
+    """Makes the QuantizeLinear and DequantizeLinear nodes of a graph's quantizers."""
+
+    def __init__(self, op: Builder, target: Target) -> None:
+        self.op, self.target = op, target
+        self.grids = {quantizer: IntegerGrid.of(quantizer) for quantizer in quantizers_in(op.graph)}
+        # The quantizer of each dequantized weight that has one scale.
+        self.tables: dict[ir.Value, Quantizer] = {}
+        self._parameters: dict[Quantizer, tuple[ir.Value, ir.Value]] = {}
+
+    def _scale_and_zero_point(self, quantizer: Quantizer) -> tuple[ir.Value, ir.Value]:
+        if quantizer not in self._parameters:
+            grid, name = self.grids[quantizer], quantizer.x.name
+            scale = self.op.initializer(f"{name}/scale", grid.scale)
+            self._parameters[quantizer] = scale, self.op.initializer(f"{name}/zero_point", grid.zero_point)
+        return self._parameters[quantizer]
+
+    def quantize(self, quantizer: Quantizer, x: ir.Value) -> ir.Value:
+        return self.op.QuantizeLinear(x, *self._scale_and_zero_point(quantizer), axis=quantizer.axis)
+
+    def dequantize(self, quantizer: Quantizer, levels: ir.Value, axis: int | None) -> ir.Value:
+        return self.op.DequantizeLinear(levels, *self._scale_and_zero_point(quantizer), axis=axis)
+
+    def round(self, quantizer: Quantizer, x: ir.Value) -> ir.Value:
+        return self.dequantize(quantizer, self.quantize(quantizer, x), quantizer.axis)

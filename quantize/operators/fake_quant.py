@@ -53,7 +53,7 @@ def slopes(
 ) -> tuple[ir.Value, ir.Value, ir.Value]:
     """What stands for dy/dx, dy/dmin and dy/dmax at each element."""
     low = usable_range(op, grid, low, high)
-    rule = _learned_step_slopes if grid.rounding == "onnx" else _tensorflow_slopes
+    rule = _tensorflow_slopes if grid.rounding == "tensorflow" else _learned_step_slopes
     return rule(op, grid, channels.x, channels.spread(op, low), channels.spread(op, high))
 
 
@@ -111,8 +111,9 @@ def _learned_step_slopes(
     """y = (q - z) * s, where every rounding, that of z included, counts as the identity."""
     scale = grid.scale(op, low, high)
     steps = op.Div(x, scale)
-    clamped = clamp(op, op.Round(steps), *grid.step_bounds(op, low, scale))
-    inside = op.Equal(op.Round(steps), clamped)
+    rounded = grid.nearest(op, steps)
+    clamped = clamp(op, rounded, *grid.step_bounds(op, low, scale))
+    inside = op.Equal(rounded, clamped)
     of_scale = op.Sub(clamped, op.Where(inside, steps, 0.0))
     if grid.signed:
         # The end that is farther from 0 sets the scale. Equal ends share the gradient, and so stay equal.

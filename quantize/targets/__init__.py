@@ -1,41 +1,47 @@
-"""Internal: where each deployment target wants its quantizers."""
+"""Internal: where each deployment target wants its quantizers. `Target` and `register_target` are public."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import importlib.metadata
 
-from quantize.options import LayerSettings, RewriteOptions, check_choice
-from quantize.plan import Plan
-from quantize.targets import ort_cpu, tensorflow
-from rewrites.errors import QuantizeError
+import onnx_ir as ir
 
+from quantize.options import check_choice
+from quantize.record import Record
+from quantize.targets.built_in import BUILT_IN, ORT_CPU
+from quantize.targets.profile import Target
+from rewrites.errors import QuantizeError, one_line
 
-@dataclass(frozen=True)
-class Target:
-    place: Callable[[Plan], None]
-    weight_bits: range
-    activation_bits: range
-    # Whether an Identity node has a meaning for the placement.
-    keeps_identities: bool = False
+__all__ = ["Target", "register_target", "target_named", "target_of"]
+
+_ENTRY_POINTS = "onnx_qat.targets"
+_registered = dict(BUILT_IN)
 
 
-TARGETS = {
-    "ort-cpu": Target(ort_cpu.place, weight_bits=range(2, 9), activation_bits=range(4, 17)),
-    "tensorflow": Target(tensorflow.place, range(2, 17), range(2, 17), keeps_identities=True),
-}
+def register_target(target: Target) -> None:
+    """Let `target=` take this profile's name. A training graph keeps a copy, so later stages need no registration."""
+    if not isinstance(target, Target):
+        raise QuantizeError(f"the target is {target!r}; pass a quantize.Target")
+    if target.name in BUILT_IN:
+        raise QuantizeError(f"the target '{target.name}' is built in; give yours another name")
+    _registered[target.name] = target
 
 
-def target_for(options: RewriteOptions) -> Target:
-    """The target that the options name, if it can run what they ask for."""
-    check_choice("the target", options.target, list(TARGETS))
-    target = TARGETS[options.target]
-    general = LayerSettings(options.weight_bits, options.activation_bits)
-    for asked in (general, *(rule.settings for rule in options.rules)):
-        for role, bits, allowed in (
-            ("weights", asked.weight_bits, target.weight_bits),
-            ("activations", asked.activation_bits, target.activation_bits),
-        ):
-            if bits is not None and bits not in allowed:
-                raise QuantizeError(
-                    f"{options.target} has no {role} of {bits} bits; choose from {allowed[0]} to {allowed[-1]}"
-                )
-    return target
+def target_named(name: str) -> Target:
+    if not isinstance(name, str) or name not in _registered:
+        offered = importlib.metadata.entry_points(group=_ENTRY_POINTS)
+        check_choice("the target", name, [*_registered, *offered.names])
+        try:
+            register_target(offered[name].load())
+        except (ImportError, AttributeError) as error:
+            raise QuantizeError(
+                f"the target '{name}' cannot be loaded ({one_line(error)}); repair its package"
+            ) from error
+        check_choice("the target", name, list(_registered))
+    return _registered[name]
+
+
+def target_of(graph: ir.Graph) -> Target:
+    """The target that a graph was prepared for. Quantizers that were put in one by one are for onnxruntime."""
+    record = Record.of(graph)
+    if record.profile is not None:
+        return Target(**record.profile)
+    return ORT_CPU if record.target is None else target_named(record.target)

@@ -26,6 +26,12 @@ def only_moves_values(node: ir.Node | None) -> bool:
     return is_op(node, *_MOVING_OPS)
 
 
+def data_inputs(node: ir.Node) -> list[ir.Value]:
+    """The inputs that an integer kernel for the node reads on grids of their own."""
+    count = 2 if is_op(node, "Add", "Sub", "Mul", "Div", "PRelu", "LayerNormalization") else 1
+    return [input_of(node, index) for index in range(len(node.inputs) if is_op(node, "Concat") else count)]
+
+
 def must_not_fuse(node: ir.Node) -> bool:
     """An AveragePool that onnxruntime's integer kernel refuses, or computes otherwise than the float one."""
     counts_overhang = attribute(node, "ceil_mode") and attribute(node, "count_include_pad")

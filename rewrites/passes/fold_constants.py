@@ -17,11 +17,14 @@ _LARGEST_EXPANSION = 1 << 16
 _LARGEST_EXPANDED_WEIGHT = 1 << 28
 
 
-def fold_constants(model: ir.Model, variables: Collection[str] = ()) -> None:
+def fold_constants(model: ir.Model, variables: Collection[str] = (), keep_qdq: bool = False) -> None:
     """Replace standard nodes that read only constants, other than `variables`, by initializers."""
+    kept = ("QuantizeLinear", "DequantizeLinear") if keep_qdq else ()
     graph, opset = model.graph, model.opset_imports[""]
     candidates = list(graph.all_nodes())
-    while wave := [node for node in candidates if _is_foldable(node, variables, opset)]:
+    while wave := [
+        node for node in candidates if node.op_type not in kept and _is_foldable(node, variables, opset)
+    ]:
         results = _evaluate(wave, model)
         readers: dict[ir.Node, None] = {}
         for node in wave:

@@ -26,10 +26,8 @@ _LOWEST_IR_VERSION = 4
 _HIGHEST_OPSET = 27
 
 
-def normalize(
-    model: ir.Model, lowest_opset: int, variables: Collection[str] = (), keep_identities: bool = False
-) -> ir.Model:
-    """The normalized model; the given one is spent. `variables` are initializers that are not constant."""
+def flatten(model: ir.Model, lowest_opset: int, keep_identities: bool = False) -> ir.Model:
+    """The model in one graph of float32, with names, types and shapes. The given one is spent."""
     detach_bodies(model)
     common.InlinePass()(model)
     model.functions.clear()
@@ -48,6 +46,11 @@ def normalize(
     widen_floats(model)
     remove_no_ops(model.graph, keep_identities)
     simplify_average_pools(model.graph)
+    return model
+
+
+def simplify(model: ir.Model, variables: Collection[str] = ()) -> None:
+    """Make the weights of a flat model plain floats. `variables` are initializers that are not constant."""
     fold_constants(model, variables)
     op = Builder(model.graph)
     replace_qdq_by_clip(op)
@@ -55,4 +58,3 @@ def normalize(
     prune(model.graph, keep=variables)
     infer_shapes(model)
     common.RemoveUnusedOpsetsPass()(model)
-    return model

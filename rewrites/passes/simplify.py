@@ -125,3 +125,13 @@ def give_layers_plain_biases(op: Builder) -> None:
                 row = np.broadcast_to(array_of(bias).reshape(-1), (width,))
                 assign(bias, row * np.float32(attribute(node, "beta", 1.0)))
                 node.attributes.pop("beta", None)
+
+
+def count_indices_from_start(op: Builder) -> None:
+    """Make a Gather's constant indices positive, where the size of its axis is known."""
+    for node in op.graph:
+        indices = constant_of(node.inputs[1]) if is_op(node, "Gather") else None
+        shape = None if indices is None else input_of(node, 0).shape
+        size = None if shape is None else shape[attribute(node, "axis", 0)]
+        if indices is not None and isinstance(size, int) and (indices < 0).any():
+            node.replace_input_with(1, op.initializer(f"{node.name}/indices", indices % size))

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import quantize
-from quantize.targets import ort_cpu
+from quantize.targets import planner
 from tests.support import as_proto, normal, parse, run_plain, sqnr_db
 
 RUN = """
@@ -37,7 +37,7 @@ def test_the_export_is_right_where_full_range_weights_are_not(tmp_path, monkeypa
     data = {"x": 1 + normal(3, 8, 16, 4, 4, scale=0.05)}
     np.save(tmp_path / "x.npy", data["x"])
     onnx.save(as_proto(quantize.quantize_model(model, data)), tmp_path / "ours.onnx")
-    monkeypatch.setattr(ort_cpu, "_SAFE_WEIGHT_BITS", 8)
+    monkeypatch.setattr(planner, "_SAFE_WEIGHT_BITS", 8)
     onnx.save(as_proto(quantize.quantize_model(model, data)), tmp_path / "full.onnx")
 
     subprocess.run(

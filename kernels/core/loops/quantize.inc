@@ -34,10 +34,28 @@ void for_each_vector(const GridArrays& arrays, const Run& run, Step step) {
 }
 
 template <Formula kFormula>
+constexpr bool kFollowsOnnx = kFormula == Formula::kOnnx || kFormula == Formula::kFloat8;
+
+// The nearest level, ties to even, as if the grid had no ends.
+template <Formula kFormula>
+Vec nearest(Vec steps) {
+  if constexpr (kFormula == Formula::kFloat8) {
+    // Veltkamp's splitting keeps the leading 4 of float32's 24 bits. Far beyond the ends it would overflow.
+    steps = clamp(steps, splat(-2 * kLargestFloat8), splat(2 * kLargestFloat8));
+    const Vec magnified = steps * splat(0x1p20f + 1);
+    const Vec subnormal = round_to_even(steps * splat(512.0f)) / splat(512.0f);
+    const Mask is_small = steps == clamp(steps, splat(-0x1p-6f), splat(0x1p-6f));
+    return where(is_small, subnormal) + unless(is_small, magnified - (magnified - steps));
+  } else {
+    return round_to_even(steps);
+  }
+}
+
+template <Formula kFormula>
 Vec snap(Vec x, const Grid& grid) {
-  if constexpr (kFormula == Formula::kOnnx) {
+  if constexpr (kFollowsOnnx<kFormula>) {
     // Adding 0 turns -0 into the +0 that an integer would give.
-    return (clamp(round_to_even(x / grid.scale), grid.low, grid.high) + splat(0.0f)) * grid.scale;
+    return (clamp(nearest<kFormula>(x / grid.scale), grid.low, grid.high) + splat(0.0f)) * grid.scale;
   } else {
     const Vec distance = clamp(x, grid.low, grid.high) - grid.low;
     const Vec steps =
@@ -88,7 +106,8 @@ ONNX_QAT_FLAT void quantize_with(const GridArrays& grids, const Run& run, const 
 }
 
 void quantize(const GridArrays& grids, const Run& run, const float* x, float* y) {
-  const auto loop = grids.formula == Formula::kOnnx ? quantize_with<Formula::kOnnx>
+  const auto loop = grids.formula == Formula::kOnnx     ? quantize_with<Formula::kOnnx>
+                    : grids.formula == Formula::kFloat8 ? quantize_with<Formula::kFloat8>
                     : grids.formula == Formula::kTensorFlowDivide
                         ? quantize_with<Formula::kTensorFlowDivide>
                         : quantize_with<Formula::kTensorFlowMultiply>;
@@ -100,12 +119,12 @@ struct Slopes {
   Vec input, first, second;
 };
 
-template <bool kOnnx>
+template <Formula kFormula>
 Slopes slopes_at(Vec x, const Grid& grid) {
   const Vec one = splat(1.0f);
-  if constexpr (kOnnx) {
+  if constexpr (kFollowsOnnx<kFormula>) {
     const Vec steps = x / grid.scale;
-    const Vec rounded = round_to_even(steps);
+    const Vec rounded = nearest<kFormula>(steps);
     const Vec clamped = clamp(rounded, grid.low, grid.high);
     const Mask inside = rounded == clamped;
     return {where(inside, one), clamped - where(inside, steps), unless(inside, one)};
@@ -127,7 +146,7 @@ float sum_of(Vec v) {
   return across_lanes(v, 0.0f, [](float a, float b) { return a + b; });
 }
 
-template <bool kOnnx>
+template <Formula kFormula>
 ONNX_QAT_FLAT void gradient_with(const GridArrays& grids, const Run& run, const float* dy, const float* x,
                                  float* dx, float* first_sums, float* second_sums) {
   // Writes dx, and hands add(position, count, first, second) the terms of the sums.
@@ -136,7 +155,7 @@ ONNX_QAT_FLAT void gradient_with(const GridArrays& grids, const Run& run, const 
       with_output(grids, run, dx, [&](auto put) {
         for_each_vector(grids, run, [=](size_t i, size_t n, const Grid& grid) {
           const Vec g = load(dy + i, n), v = load(x + i, n);
-          const Slopes slopes = slopes_at<kOnnx>(activation.apply(v), grid);
+          const Slopes slopes = slopes_at<kFormula>(activation.apply(v), grid);
           put(i, n, activation.pass_back(v, g * slopes.input));
           add(i, n, g * slopes.first, g * slopes.second);
         });
@@ -163,7 +182,9 @@ ONNX_QAT_FLAT void gradient_with(const GridArrays& grids, const Run& run, const 
 
 void gradient(const GridArrays& grids, const Run& run, const float* dy, const float* x, float* dx,
               float* first_sums, float* second_sums) {
-  const auto loop = grids.formula == Formula::kOnnx ? gradient_with<true> : gradient_with<false>;
+  const auto loop = grids.formula == Formula::kOnnx     ? gradient_with<Formula::kOnnx>
+                    : grids.formula == Formula::kFloat8 ? gradient_with<Formula::kFloat8>
+                                                        : gradient_with<Formula::kTensorFlowDivide>;
   loop(grids, run, dy + run.offset, x + run.offset, dx + run.offset, first_sums, second_sums);
 }
 

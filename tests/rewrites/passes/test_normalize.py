@@ -6,12 +6,13 @@ from rewrites.builder import Builder
 from rewrites.layers import weights_of
 from rewrites.loading import load_model
 from rewrites.passes.fold_batch_norm import fold_batch_norms
-from rewrites.passes.normalize import normalize
+from rewrites.passes.normalize import flatten, simplify
 from tests.support import as_proto, count_ops, initializers, normal, parse, run_plain
 
 
 def normalized(source):
-    model = normalize(load_model(source), lowest_opset=13)
+    model = flatten(load_model(source), lowest_opset=13)
+    simplify(model)
     fold_batch_norms(Builder(model.graph))
     return model
 

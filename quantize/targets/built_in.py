@@ -1,0 +1,68 @@
+"""The targets that come with onnx-qat. docs/targets.md gives the reasons for each."""
+
+from dataclasses import replace
+
+from quantize.targets.profile import Target
+from rewrites.layers import LINEAR_OPS
+
+_POOLS = ("AveragePool", "GlobalAveragePool")
+
+ORT_CPU = Target(
+    "ort-cpu",
+    activation_bits=range(4, 17),
+    block_sizes=(16, 32, 64, 128, 256),
+    block_bits=range(2, 9),
+    formats=("qdq", "qoperator"),
+    # ConvTranspose has no integer kernel. Gemm and MatMul have kernels that write floats, which saves a rounding.
+    layers=("Conv", "Gemm", "MatMul"),
+    integer_outputs=("Conv",),
+    integer_biases=("Conv", "Gemm"),
+    integer_ops=("Add", "Mul", "Concat", "LeakyRelu", "Sigmoid", *_POOLS),
+    saturates=True,
+    packs_weights=True,
+    style="onnxruntime",
+)
+
+ORT_CPU_FULL = replace(ORT_CPU, name="ort-cpu-full", saturates=False)
+
+OPENVINO = Target(
+    "openvino",
+    activation_bits=range(4, 17),
+    block_sizes=(16, 32, 64, 128, 256),
+    block_bits=range(2, 9),
+    integer_outputs=("Conv", "ConvTranspose"),
+    integer_ops=("Add", "Concat", *_POOLS),
+    shares_concat_grids=True,
+    saturates=True,
+    packs_weights=True,
+)
+
+TENSORRT = Target("tensorrt", activations="signed", float8=True, block_sizes=(64, 128), rounds_skips=True)
+
+QNN = Target(
+    "qnn",
+    activation_bits=(8, 16),
+    activations="unsigned",
+    integer_outputs=LINEAR_OPS,
+    integer_biases=("Conv", "ConvTranspose", "Gemm"),
+    unsigned_weights=("Gemm", "MatMul", "Gather"),
+    integer_ops=(
+        *("Add", "Sub", "Mul", "Concat", "ReduceMean", "Resize", "LayerNormalization", *_POOLS),
+        *("Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu", "Sigmoid", "Softmax", "Tanh"),
+    ),
+    binary_fixed_ranges=True,
+    narrowest_range=1e-4,
+    static=True,
+    style="groups",
+)
+
+# Its placement is that of targets/tensorflow.py, so only its widths and its way of writing a file count.
+TENSORFLOW = Target(
+    "tensorflow",
+    weight_bits=range(2, 17),
+    activation_bits=range(2, 17),
+    packs_weights=True,
+    style="onnxruntime",
+)
+
+BUILT_IN = {each.name: each for each in (ORT_CPU, ORT_CPU_FULL, OPENVINO, TENSORRT, QNN, TENSORFLOW)}

@@ -1,0 +1,198 @@
+"""Which tensors a deployment target wants rounded, operator by operator.
+
+Layers read integers. A tensor is rounded for all its readers only where an integer kernel writes it, so masks,
+normalizations and shape arithmetic never meet a quantizer.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from quantize.options import DEFAULT_BITS
+from quantize.plan import Placement, Plan, is_fake_quantizer
+from quantize.targets import roles
+from quantize.targets.planner import Planner
+from quantize.targets.profile import Target
+from rewrites.builder import DOMAIN
+from rewrites.layers import LINEAR_OPS, is_depthwise, is_learned, weights_of
+from rewrites.topology import depths_in, only_reader
+from rewrites.values import input_of, is_float, is_op
+
+
+def _could_saturate(layer: ir.Node, x: Placement | None) -> bool:
+    if is_depthwise(layer):
+        return False
+    # Signed activations are shifted by 128 for the kernel, so they are large whatever their width.
+    return x is None or x.grid.num_bits == 8 or (x.grid.signed and x.grid.num_bits < 8)
+
+
+def _layer(planner: Planner, node: ir.Node) -> None:
+    weights = weights_of(node)
+    if not weights:
+        return _product_of_activations(planner, node)
+    x = planner.activation(node, 1 - weights[0].layer_input)
+    weight = planner.weight(node, weights[0], _could_saturate(node, x))
+    if is_op(node, *planner.target.integer_biases) and weights[0].layer_input == 1:
+        planner.bias(node, x, weight)
+    _output_of_layer(planner, node)
+
+
+def _output_of_layer(planner: Planner, node: ir.Node) -> None:
+    # A runtime that moves pairs about has kernels that write floats too.
+    needed = planner.target.style != "pairs" or planner.wants_integers_from(node)
+    if is_op(node, *planner.target.integer_outputs) and needed:
+        _output(planner, node)
+
+
+def _output(planner: Planner, node: ir.Node) -> None:
+    """The export rounds a Concat's inputs where it must share their grid, so they need none of their own."""
+    reader = only_reader(roles.after_clamps(node.outputs[0]))
+    if reader is None or not _rounds_its_inputs(planner, reader):
+        planner.output(node)
+
+
+def _rounds_its_inputs(planner: Planner, node: ir.Node) -> bool:
+    shares = planner.target.shares_concat_grids and is_op(node, "Concat")
+    return shares and node not in planner.plan.excluded and planner.wants_integers_from(node)
+
+
+def _product_of_activations(planner: Planner, node: ir.Node) -> None:
+    left_float = planner.plan.left_float
+    if is_fake_quantizer(roles.origin_of(input_of(node, 1))):
+        planner.activation(node, 0)
+    elif node in planner.attention:
+        left_float[node] = "attention weights are too small for an 8-bit grid"
+    elif not is_op(node, "MatMul", "Gemm"):
+        left_float[node] = "its weight is computed at run time"
+    elif not all(input_of(node, index).dtype == ir.DataType.FLOAT for index in (0, 1)):
+        left_float[node] = "its inputs are not known to be float32"
+    elif planner.target.style == "groups" and (planner.options.activation_bits or 0) > DEFAULT_BITS:
+        left_float[node] = "there is no kernel for a product of two 16-bit tensors"
+    else:
+        planner.activation(node, 0)
+        planner.activation(node, 1)
+    if node not in left_float:
+        _output_of_layer(planner, node)
+
+
+def _has_integer_inputs(planner: Planner, node: ir.Node) -> bool:
+    inputs = roles.data_inputs(node)
+    takes_constants = planner.target.style == "groups" and any(x in planner.on_grid for x in inputs)
+    return all(x in planner.on_grid or (takes_constants and is_learned(x)) for x in inputs)
+
+
+def _bridge(planner: Planner, node: ir.Node) -> None:
+    if _rounds_its_inputs(planner, node):
+        _output(planner, node)
+    elif _has_integer_inputs(planner, node) and planner.wants_integers_from(node):
+        inputs = roles.data_inputs(node)
+        source = next(planner.on_grid[x] for x in inputs if x in planner.on_grid)
+        for index, x in enumerate(inputs):
+            if x in planner.on_grid:
+                continue
+            if is_op(node, "LayerNormalization"):
+                planner.bias(node, source, planner.constant(node, index, replace(source.grid, num_bits=8)))
+            else:
+                planner.constant(node, index, source.grid)
+        _output(planner, node)
+
+
+def _move(planner: Planner, node: ir.Node) -> None:
+    source = planner.on_grid.get(input_of(node, 0))
+    if source is not None and planner.wants_integers_from(node):
+        planner.plan.sharing[node] = source
+        planner.on_grid.update((y, source) for y in node.outputs if y.dtype is None or is_float(y))
+
+
+def _weights_only(planner: Planner, node: ir.Node) -> None:
+    # onnxruntime may still run a MatMul with integer weights on a uint8 x int8 kernel.
+    for weight in weights_of(node):
+        planner.weight(node, weight, could_saturate=is_op(node, "MatMul", "Gemm"))
+    if planner.options.block_size is not None:
+        return
+    if node.graph is not planner.plan.graph:
+        planner.plan.left_float[node] = "inside If, Loop or Scan only the weights are integers"
+    elif not is_op(node, "Gather"):
+        planner.plan.left_float[node] = "it has no integer kernel, so only its weights are integers"
+    elif planner.target.style == "groups":
+        _look_up(planner, node)
+
+
+def _look_up(planner: Planner, node: ir.Node) -> None:
+    """Rows keep their table's grid, unless the activations have another width."""
+    table = planner.plan.placements[input_of(node, 0)]
+    if table.axis is None and table.grid.num_bits == (planner.options.activation_bits or DEFAULT_BITS):
+        planner.plan.sharing[node] = planner.on_grid[node.outputs[0]] = table
+    else:
+        planner.output(node)
+
+
+def _rule_for(planner: Planner, node: ir.Node) -> Callable[[Planner, ir.Node], None] | None:
+    reads_activations = node.graph is planner.plan.graph and planner.options.block_size is None
+    if reads_activations and is_op(node, *planner.target.layers):
+        return _layer
+    if weights_of(node):
+        return _weights_only
+    if not reads_activations or not planner.can_stay_integer(node):
+        return None
+    # 0 lies on every grid, so a Relu leaves its input's values there.
+    if roles.only_moves_values(node) or is_op(node, "Relu"):
+        return _move
+    return _bridge if is_op(node, *planner.target.integer_ops) else None
+
+
+def _round_skips(planner: Planner) -> None:
+    """The deeper input of a residual Add stays as it is, so that its Conv, the Add and the activation fuse."""
+    plan, depths = planner.plan, depths_in(planner.plan.graph)
+
+    def can_fuse(x: ir.Value) -> bool:
+        conv = x.producer()
+        is_layer = conv is not None and is_op(conv, "Conv") and input_of(conv, 1) in plan.placements
+        return is_layer and only_reader(x) is not None
+
+    for node in plan.graph:
+        if is_op(node, "Add") and node not in plan.excluded:
+            inputs = roles.data_inputs(node)
+            main = max(filter(can_fuse, inputs), key=depths.__getitem__, default=None)
+            if main is not None and not any(x.is_initializer() for x in inputs):
+                planner.activation(node, 1 - inputs.index(main))
+                plan.fused.add(node)
+
+
+def place(plan: Plan, target: Target) -> None:
+    planner = Planner(plan, target)
+    for node in plan.graph.all_nodes():
+        if node not in plan.excluded and (rule := _rule_for(planner, node)) is not None:
+            rule(planner, node)
+    if plan.options.block_size is not None:
+        return
+    if target.rounds_skips:
+        _round_skips(planner)
+    for node in plan.graph:
+        if node not in plan.excluded and (reason := _reason_for_float(planner, node)):
+            plan.left_float.setdefault(node, reason)
+
+
+def _reason_for_float(planner: Planner, node: ir.Node) -> str | None:
+    """Why a node that no rule took computes in float. None if it does not, or computes nothing."""
+    if node.domain not in ("", DOMAIN):
+        return "onnx-qat has no rule for its domain"
+    y = roles.after_clamps(node.outputs[0])
+    if node.domain or not is_float(y) or roles.only_moves_values(node) or is_op(node, *LINEAR_OPS):
+        return None
+    reader = only_reader(y)
+    if (
+        node in planner.plan.sharing
+        or node in planner.plan.fused
+        or (reader and _rounds_its_inputs(planner, reader))
+    ):
+        return None
+    rounded = y in planner.plan.placements
+    if roles.clamp_bounds(node):
+        return None if rounded else "no layer reads its result"
+    if not planner.can_stay_integer(node):
+        return "it has no integer kernel"
+    if not _has_integer_inputs(planner, node) and not _rounds_its_inputs(planner, node):
+        return "an input of it is float"
+    return None if rounded else "no layer reads its result"
