@@ -15,11 +15,13 @@ from quantize.graphs import (
 )
 from quantize.session import Session
 from quantize.stages import calibrate, quantize_model, sensitivity, train
+from quantize.targets import Target, register_target
 from rewrites import QuantizeError
 
 __all__ = [
     "QuantizeError",
     "Session",
+    "Target",
     "calibrate",
     "collections",
     "create_eval_graph",
@@ -33,6 +35,7 @@ __all__ = [
     "quant_ops",
     "quantize_model",
     "raw_ops",
+    "register_target",
     "save",
     "sensitivity",
     "train",

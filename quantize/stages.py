@@ -11,7 +11,7 @@ from quantize.data import Data, ImageOptions
 from quantize.exporting import export_in_place
 from quantize.files import finished, open_model
 from quantize.job import Job
-from quantize.options import BatchNormMode, RewriteOptions
+from quantize.options import BatchNormMode, ExportFormat, RewriteOptions
 from quantize.plan_file import with_plan_file
 from quantize.quantizer import quantizers_in
 from quantize.rewriter import rewrite
@@ -126,6 +126,9 @@ def quantize_model(
     scope: str | None = None,
     skip: Sequence[str] = (),
     batch_norm: BatchNormMode = "fold",
+    block_size: int | None = None,
+    float8: bool = False,
+    format: ExportFormat = "qdq",
     plan: str | os.PathLike[str] | None = None,
     calibrator: Calibrator = "auto",
     reconstruct: bool = False,
@@ -143,12 +146,16 @@ def quantize_model(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
 ) -> ir.Model:
-    """The QDQ export of a float model: `create_training_graph`, `calibrate`, `train` and `export` in turn.
+    """The export of a float model: `create_training_graph`, `calibrate`, `train` and `export` in turn.
 
     Each argument is that of its stage. With no steps it only calibrates.
     """
     rewriting = RewriteOptions(
-        target, weight_bits, activation_bits, symmetric, quant_delay, freeze_bn_delay, scope, skip, batch_norm
+        *(target, weight_bits, activation_bits, symmetric, quant_delay, freeze_bn_delay, scope, skip),
+        batch_norm=batch_norm,
+        block_size=block_size,
+        float8=float8,
+        format=format,
     )
     training = TrainOptions(steps, batch_size, loss, optimizer, learning_rate, schedule, label_output, seed)
     calibration = CalibrateOptions(calibrator, reconstruct, average_bits, calibration_samples, seed)
@@ -158,4 +165,4 @@ def quantize_model(
     job.check_labels(training)
     job.calibrate(calibration)
     job.train(training)
-    return export_in_place(job.model)
+    return export_in_place(job.model, format)

@@ -9,7 +9,7 @@ from typing import NoReturn, get_args
 
 from quantize.calibration.options import DEFAULT_SAMPLE_LIMIT, Calibrator
 from quantize.cli.compare import compare_flags
-from quantize.cli.target_flags import rewriting_flags
+from quantize.cli.target_flags import format_flags, rewriting_flags
 from quantize.training.options import DEFAULT_BATCH_SIZE, Loss, Optimizer, Schedule
 from rewrites.errors import QuantizeError
 
@@ -109,7 +109,7 @@ _COMMANDS: dict[str, tuple[str, list[str], list[_Group]]] = {
     "quantize": (
         "calibrate, train and export a float model",
         ["model"],
-        [_output, _data, rewriting_flags, _calibration, _training],
+        [_output, format_flags, _data, rewriting_flags, _calibration, _training],
     ),
     "plan": (
         "show what would be quantized, and why the rest would not",
@@ -119,7 +119,7 @@ _COMMANDS: dict[str, tuple[str, list[str], list[_Group]]] = {
     "prepare": ("write a float model's training graph", ["model"], [_output, rewriting_flags]),
     "calibrate": ("set a training graph's ranges from data", ["graph"], [_output, _data, _calibration]),
     "train": ("fine-tune a training graph", ["graph"], [_output, _data, _training]),
-    "export": ("write a training graph as a standard QDQ model", ["graph"], [_output]),
+    "export": ("write a training graph as a standard model", ["graph"], [_output, format_flags]),
     "compare": (
         "measure a quantized model against the float one",
         ["float", "quantized"],

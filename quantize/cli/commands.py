@@ -66,7 +66,7 @@ def _calibrate_train_export(arguments: Namespace, progress: Progress) -> tuple[i
     summary.float_bytes = float_bytes
     summary.calibration = job.calibrate(calibration)
     summary.training = job.train(training)
-    return export_in_place(job.model), job.samples, summary
+    return export_in_place(job.model, arguments.format), job.samples, summary
 
 
 def plan(arguments: Namespace, _: Progress) -> Summary:
@@ -106,9 +106,8 @@ def train(arguments: Namespace, progress: Progress) -> Summary:
 def export(arguments: Namespace, _: Progress) -> Summary:
     graph = open_for_output(arguments.graph, arguments)
     summary = _about(graph)
-    return write_model(
-        export_in_place(graph), arguments, summary, lambda draft: default_session(draft, threads=1)
-    )
+    exported = export_in_place(graph, arguments.format)
+    return write_model(exported, arguments, summary, lambda draft: default_session(draft, threads=1))
 
 
 COMMANDS: dict[str, Callable[[Namespace, Progress], Summary]] = {
