@@ -8,7 +8,7 @@ import time
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from benchmarks.accuracy.scoring import score
+from benchmarks.accuracy.scoring import latency, score
 from benchmarks.accuracy.trials import CALIBRATORS, MODELS, Trial, trials
 
 PAGE = Path(__file__).parents[2] / "docs" / "accuracy.md"
@@ -20,7 +20,8 @@ COLUMNS = {
     "dB": ".1f",
     "MB": ".2f",
 }
-COLUMNS |= {"seconds": ".0f"}
+COLUMNS |= {"latency": ".2f", "seconds": ".0f"}
+TIMED_TABLES = ("eight", "four", "targets")
 
 Results = dict[str, dict[str, float]]
 
@@ -29,7 +30,10 @@ def run(trial: Trial, folder: Path) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         output, start = Path(scratch) / "quantized.onnx", time.perf_counter()
         trial.write(folder, output)
-        return {"seconds": time.perf_counter() - start} | score(folder, output, folder / trial.judged_on)
+        figures = {"seconds": time.perf_counter() - start}
+        if trial.table in TIMED_TABLES:
+            figures["latency"] = latency(folder, output, trial.runtime)
+        return figures | score(folder, output, folder / trial.judged_on, trial.runtime)
 
 
 def markdown(rows: list[list[str]]) -> str:

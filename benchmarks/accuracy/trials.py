@@ -10,6 +10,7 @@ import onnx
 
 import quantize
 from benchmarks.accuracy.peers import nncf_quantizer, onnxruntime_quantizer
+from benchmarks.accuracy.runtimes import Runtime, onnxruntime, openvino
 
 MODELS = ("fashion", "resnet18", "distilbert", "minilm")
 CALIBRATORS = ("auto", "minmax", "ema", "percentile", "mse", "entropy")
@@ -25,6 +26,7 @@ class Trial:
     write: Callable[[Path, Path], None]
     # Calibrators are compared on training samples that they did not see, as the default is chosen by that.
     judged_on: str = "test.npz"
+    runtime: Runtime = onnxruntime
 
     @property
     def key(self) -> str:
@@ -76,6 +78,9 @@ def trials() -> Iterator[Trial]:
         "four", "fashion", "W4A4, 300 steps, no labels", ours("train.npz", steps=300, loss="distill", **both)
     )
     yield Trial("four", "fashion", "W4A4, 300 steps, labels", ours("train.npz", steps=300, **both))
+    yield Trial("targets", "resnet18", "openvino, in OpenVINO", ours(target="openvino"), runtime=openvino)
+    yield Trial("targets", "resnet18", "--format qoperator", ours(format="qoperator"))
+    yield Trial("targets", "distilbert", "W4, --block-size 32", ours(weight_bits=4, block_size=32))
     yield Trial("mixed", "resnet18", f"--average-bits {AVERAGE_BITS}", ours(average_bits=AVERAGE_BITS))
     for seed in range(RANDOM_ASSIGNMENTS):
         yield Trial("mixed", "resnet18", f"random {seed}", random_assignment(seed))

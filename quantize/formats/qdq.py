@@ -15,13 +15,13 @@ from quantize.targets import Target
 from quantize.targets.roles import must_not_fuse, origin_of
 from rewrites.bodies import detach_bodies
 from rewrites.builder import DOMAIN, Builder
-from rewrites.editing import prune
+from rewrites.editing import prune, replace_value
 from rewrites.errors import QuantizeError, describe
 from rewrites.layers import LINEAR_OPS
 from rewrites.passes.fold_constants import fold_constants
 from rewrites.passes.opset import with_opset
 from rewrites.passes.simplify import count_indices_from_start
-from rewrites.values import constant_of, input_of, is_op, name_of
+from rewrites.values import constant_of, input_of, is_op, name_of, optional_input
 
 
 def to_qdq(model: ir.Model, target: Target) -> ir.Model:
@@ -34,7 +34,9 @@ def to_qdq(model: ir.Model, target: Target) -> ir.Model:
     unfolded = [each.bias for each in rounded_biases(graph) if each.scale.is_initializer()]
     unfolded += [blocks.weight for quantizer in quantizers_in(graph) if (blocks := Blocks.of(quantizer))]
     fold_constants(model, {name_of(value) for value in unfolded if value.is_initializer()}, keep_qdq=True)
-    _write(Pairs(Builder(graph), target))
+    op = Builder(graph)
+    _write(Pairs(op, target))
+    _spell_out_clamps_before_float8(op)
     prune(graph)
     graph.sort()
     _remove_our_traces(model)
@@ -73,6 +75,19 @@ def _shield_float_layer(op: Builder, layer: ir.Node) -> None:
     if is_op(origin_of(x), "DequantizeLinear"):
         with op.scope(f"{layer.name}/keep_float"):
             layer.replace_input_with(0, op.Sum(x))
+
+
+def _spell_out_clamps_before_float8(op: Builder) -> None:
+    """There onnxruntime drops a Relu and refuses a Clip, also across a pool. It leaves Max and Min alone."""
+    for node in list(op.graph):
+        if is_op(node, "QuantizeLinear") and node.outputs[0].dtype == ir.DataType.FLOAT8E4M3FN:
+            clamp = origin_of(input_of(node, 0))
+            if clamp is not None and is_op(clamp, "Relu", "Clip"):
+                with op.scope(clamp.name or ""):
+                    low = 0.0 if is_op(clamp, "Relu") else optional_input(clamp, 1)
+                    x, high = input_of(clamp, 0), optional_input(clamp, 2)
+                    x = x if low is None else op.Max(x, low)
+                    replace_value(op, clamp.outputs[0], x if high is None else op.Min(x, high))
 
 
 def _remove_our_traces(model: ir.Model) -> None:

@@ -27,11 +27,14 @@ ORT_CPU_FULL = replace(ORT_CPU, name="ort-cpu-full", saturates=False)
 
 OPENVINO = Target(
     "openvino",
+    activations="unsigned",
     activation_bits=range(4, 17),
     block_sizes=(16, 32, 64, 128, 256),
     block_bits=range(2, 9),
-    integer_outputs=("Conv", "ConvTranspose"),
+    layers=("Conv", "Gemm", "MatMul"),
+    integer_outputs=("Conv",),
     integer_ops=("Add", "Concat", *_POOLS),
+    rounds_skips=True,
     shares_concat_grids=True,
     saturates=True,
     packs_weights=True,

@@ -30,6 +30,9 @@ class Planner:
         self._read_by_layers = upstream(
             flow, (input_of(layer, index) for layer in layers for index in (0, 1))
         )
+        # The outputs of Convs that an Add reads unrounded.
+        ends = roles.ends_of_residual_branches(plan.graph, plan.excluded) if target.rounds_skips else ()
+        self.residuals = set(ends)
 
     def _takes_integers(self, layer: ir.Node) -> bool:
         return layer not in self.plan.excluded and (bool(weights_of(layer)) or layer not in self.attention)
@@ -106,7 +109,12 @@ class Planner:
         grid = FLOAT8 if self.options.float8 else Grid(given or DEFAULT_BITS, True, True, "onnx")
         placement = Placement(f"{weight.value.name}/weights_quant", weight.value, grid, [], is_weight=True)
         placement.axis = None if asked.per_channel is False else weight.axis
-        placement.block_size = self.options.block_size
+        size, shape = self.options.block_size, weight.value.shape
+        if size is not None and shape is not None and weight.axis is not None and len(shape) == 2:
+            if self.target.style == "onnxruntime" or shape.numpy()[1 - weight.axis] % size == 0:
+                placement.block_size = size
+            else:
+                placement.note = f"its inputs do not divide into blocks of {size}"
         placement.width_is_free = given is None and not self.options.float8 and 4 in self.target.weight_bits
         return self.plan.add(placement)
 

@@ -1,8 +1,11 @@
 """What operators do to their input's values, as far as that decides where quantizers go."""
 
+from collections.abc import Container, Iterator
+
 import onnx_ir as ir
 
-from rewrites.topology import downstream, only_reader, upstream, value_flow
+from rewrites.layers import weights_of
+from rewrites.topology import depths_in, downstream, only_reader, upstream, value_flow
 from rewrites.values import attribute, constant_of, input_of, is_op, optional_input
 
 KNOWN_RANGES = {"Sigmoid": (0.0, 1.0), "Softmax": (0.0, 1.0), "Tanh": (-1.0, 1.0)}
@@ -123,3 +126,21 @@ def attention_products(graph: ir.Graph) -> set[ir.Node]:
     weights = downstream(flow, (node.outputs[0] for node in softmaxes))
     products = (node for node in graph if is_op(node, "MatMul"))
     return {node for node in products if node.outputs[0] in scores or weights.intersection(node.inputs)}
+
+
+def ends_of_residual_branches(graph: ir.Graph, excluded: Container[ir.Node]) -> Iterator[ir.Value]:
+    """For each Add of two activations, the input that a Conv makes for it alone. Of two such, the deeper one."""
+    depths = depths_in(graph)
+
+    def comes_from_layer(x: ir.Value) -> bool:
+        conv = x.producer()
+        is_layer = (
+            conv is not None and is_op(conv, "Conv") and conv not in excluded and bool(weights_of(conv))
+        )
+        return is_layer and only_reader(x) is not None
+
+    for node in graph:
+        inputs = data_inputs(node) if is_op(node, "Add") and node not in excluded else []
+        candidates = list(filter(comes_from_layer, inputs))
+        if candidates and not any(x.is_initializer() for x in inputs):
+            yield max(candidates, key=depths.__getitem__)

@@ -16,7 +16,7 @@ from quantize.targets.planner import Planner
 from quantize.targets.profile import Target
 from rewrites.builder import DOMAIN
 from rewrites.layers import LINEAR_OPS, is_depthwise, is_learned, weights_of
-from rewrites.topology import depths_in, only_reader
+from rewrites.topology import only_reader
 from rewrites.values import input_of, is_float, is_op
 
 
@@ -41,7 +41,7 @@ def _layer(planner: Planner, node: ir.Node) -> None:
 def _output_of_layer(planner: Planner, node: ir.Node) -> None:
     # A runtime that moves pairs about has kernels that write floats too.
     needed = planner.target.style != "pairs" or planner.wants_integers_from(node)
-    if is_op(node, *planner.target.integer_outputs) and needed:
+    if is_op(node, *planner.target.integer_outputs) and needed and node.outputs[0] not in planner.residuals:
         _output(planner, node)
 
 
@@ -98,6 +98,14 @@ def _bridge(planner: Planner, node: ir.Node) -> None:
         _output(planner, node)
 
 
+def _residual(planner: Planner, node: ir.Node) -> None:
+    """The layer's output stays as it is, so that the layer, the Add and the activation after it fuse."""
+    planner.activation(node, int(node.inputs[0] in planner.residuals))
+    planner.plan.fused.add(node)
+    if is_op(node, *planner.target.integer_ops) and planner.wants_integers_from(node):
+        _output(planner, node)
+
+
 def _move(planner: Planner, node: ir.Node) -> None:
     source = planner.on_grid.get(input_of(node, 0))
     if source is not None and planner.wants_integers_from(node):
@@ -134,30 +142,14 @@ def _rule_for(planner: Planner, node: ir.Node) -> Callable[[Planner, ir.Node], N
         return _layer
     if weights_of(node):
         return _weights_only
+    if reads_activations and not planner.residuals.isdisjoint(node.inputs):
+        return _residual
     if not reads_activations or not planner.can_stay_integer(node):
         return None
-    # 0 lies on every grid, so a Relu leaves its input's values there.
-    if roles.only_moves_values(node) or is_op(node, "Relu"):
+    # 0 lies on every grid, so a Relu leaves its input's values there. But no runtime moves a pair past one.
+    if roles.only_moves_values(node) or (is_op(node, "Relu") and planner.target.style != "pairs"):
         return _move
     return _bridge if is_op(node, *planner.target.integer_ops) else None
-
-
-def _round_skips(planner: Planner) -> None:
-    """The deeper input of a residual Add stays as it is, so that its Conv, the Add and the activation fuse."""
-    plan, depths = planner.plan, depths_in(planner.plan.graph)
-
-    def can_fuse(x: ir.Value) -> bool:
-        conv = x.producer()
-        is_layer = conv is not None and is_op(conv, "Conv") and input_of(conv, 1) in plan.placements
-        return is_layer and only_reader(x) is not None
-
-    for node in plan.graph:
-        if is_op(node, "Add") and node not in plan.excluded:
-            inputs = roles.data_inputs(node)
-            main = max(filter(can_fuse, inputs), key=depths.__getitem__, default=None)
-            if main is not None and not any(x.is_initializer() for x in inputs):
-                planner.activation(node, 1 - inputs.index(main))
-                plan.fused.add(node)
 
 
 def place(plan: Plan, target: Target) -> None:
@@ -167,8 +159,6 @@ def place(plan: Plan, target: Target) -> None:
             rule(planner, node)
     if plan.options.block_size is not None:
         return
-    if target.rounds_skips:
-        _round_skips(planner)
     for node in plan.graph:
         if node not in plan.excluded and (reason := _reason_for_float(planner, node)):
             plan.left_float.setdefault(node, reason)

@@ -1,0 +1,167 @@
+"""TensorRT and QNN are held to their documented rules. OpenVINO really runs, if it is installed."""
+
+import collections
+import functools
+import sys
+
+import pytest
+
+import quantize
+from tests.quantize.targets.models import MODELS, grid_of, named
+from tests.support import as_proto, images, nodes_of, normal, parse, run_plain, small_cnn, sqnr_db
+
+LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+@functools.cache
+def exported_for(target, name, **options):
+    make, draw = MODELS[name]
+    graph = quantize.calibrate(
+        quantize.create_training_graph(make(), target, **options),
+        draw(16),
+        calibrator="auto" if target == "qnn" and name == "encoder" else "minmax",
+    )
+    return quantize.export(graph)
+
+
+def is_dequantized(value):
+    return value.producer() is not None and value.producer().op_type == "DequantizeLinear"
+
+
+def weighted_layers(model):
+    return [node for node in nodes_of(model, *LAYERS) if node.name not in ("scores", "attend")]
+
+
+def assert_plain_pairs(model):
+    """Integers go from QuantizeLinear straight into one DequantizeLinear."""
+    for node in nodes_of(model, "QuantizeLinear"):
+        assert [reader.op_type for reader in node.outputs[0].consumers()] == ["DequantizeLinear"]
+
+
+@pytest.mark.parametrize("options", [{}, {"weight_bits": 4}, {"float8": True}], ids=str)
+@pytest.mark.parametrize("name", MODELS)
+def test_tensorrt(name, options):
+    model = exported_for("tensorrt", name, **options)
+    assert_plain_pairs(model)
+    for node in nodes_of(model, "DequantizeLinear"):
+        _, zero_point = grid_of(node.outputs[0])
+        assert zero_point.dtype.name == ("float8_e4m3fn" if "float8" in options else "int8")
+        assert not zero_point.any()
+        assert node.inputs[0].is_initializer() or zero_point.shape == ()
+        assert node.inputs[0].is_initializer() or node.inputs[0].producer().op_type == "QuantizeLinear"
+        assert {reader.op_type for reader in node.outputs[0].consumers()} <= {*LAYERS, "Add", "Gather"}
+    for layer in weighted_layers(model):
+        x, weight, *bias = layer.inputs
+        assert is_dequantized(x)
+        assert weight.producer().attributes["axis"].value == (layer.op_type in ("ConvTranspose", "MatMul"))
+        assert all(each.is_initializer() and each.dtype.name == "FLOAT" for each in bias)
+
+
+def test_tensorrt_rounds_only_the_skip_of_a_residual():
+    main, skip = named(exported_for("tensorrt", "branching"), "residual").inputs
+    assert (main.producer().name, is_dequantized(skip)) == ("inner", True)
+    # With a Conv on each side, the shorter way is the skip.
+    model = parse(
+        """g (float[N, 3, 8, 8] image) => (float[N, 3, 8, 8] y) {
+            short = Conv (image, w)  a = Conv (image, w)  b = Relu (a)  long = Conv (b, w)  [add] y = Add (short, long)
+        }""",
+        w=normal(0, 3, 3, 1, 1),
+    )
+    inputs = named(quantize.quantize_model(model, images(8), target="tensorrt"), "add").inputs
+    assert list(map(is_dequantized, inputs)) == [True, False]
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+@pytest.mark.parametrize("name", MODELS)
+def test_qnn(name, bits):
+    model = exported_for("qnn", name, activation_bits=bits)
+    assert_plain_pairs(model)
+    for node in nodes_of(model, "QuantizeLinear"):
+        scale, zero_point = (each.const_value.numpy() for each in node.inputs[1:])
+        assert zero_point.dtype.name == f"uint{bits}"
+        assert scale * (2**bits - 1) >= 1e-4
+    for layer in weighted_layers(model):
+        scale, zero_point = grid_of(layer.inputs[1])
+        expected = ("int8", 1) if layer.op_type.startswith("Conv") else ("uint8", 0)
+        assert (zero_point.dtype.name, scale.ndim) == expected
+        assert all(grid_of(bias)[1].dtype.name == "int32" for bias in layer.inputs[2:])
+    # Attention and the Gelu of five operators stay float. All else is in complete groups.
+    loose = set()
+    for node in model.graph:
+        data = [x for x in node.inputs if x.dtype is None or x.dtype.name == "FLOAT"]
+        readers = {reader.op_type for reader in node.outputs[0].consumers()}
+        if "QuantizeLinear" not in node.op_type and node.op_type != "DequantizeLinear":
+            loose |= (
+                set() if all(map(is_dequantized, data)) and readers == {"QuantizeLinear"} else {node.op_type}
+            )
+    assert loose == ({"MatMul", "Softmax", "Div", "Erf", "Add", "Mul"} if name == "encoder" else set())
+    for gather in nodes_of(model, "Gather"):
+        assert gather.name == "embed" or gather.inputs[1].const_value.numpy() == 5
+
+
+@pytest.mark.parametrize(
+    ("bits", "sigmoid", "tanh"), [(16, (2**-16, 0), (2**-15, 32768)), (8, (2**-8, 0), (2**-7, 128))]
+)
+def test_qnn_has_fixed_grids(bits, sigmoid, tanh):
+    model = exported_for("qnn", "branching", activation_bits=bits)
+    assert grid_of(named(model, "gated").inputs[0]) == sigmoid
+    assert grid_of(named(model, "head").inputs[0]) == tanh
+
+
+def test_qnn_has_no_tiny_range():
+    model = parse("g (float[N, 4] x) => (float[N, 4] y) { y = MatMul (x, w) }", w=normal(0, 4, 4, scale=1e-6))
+    exported = quantize.quantize_model(model, {"x": normal(1, 8, 4, scale=1e-6)}, target="qnn")
+    assert all(grid_of(node.outputs[0])[0] * 255 >= 1e-4 for node in nodes_of(exported, "DequantizeLinear"))
+
+
+def test_qnn_warns_of_free_sizes(caplog):
+    quantize.create_training_graph(small_cnn(), "qnn")
+    assert "qnn needs fixed shapes, and the input 'image'" in caplog.text
+
+
+def test_openvino_shares_grids():
+    model = exported_for("openvino", "branching")
+    assert_plain_pairs(model)
+    left, right = named(model, "join").inputs
+    assert is_dequantized(left)
+    assert is_dequantized(right)
+    assert grid_of(left) == grid_of(right)
+    assert named(model, "inner").inputs[0].producer().name == "join"
+    assert named(model, "gate").inputs[0].producer().name == "pool"
+
+
+@pytest.fixture
+def openvino(monkeypatch):
+    # Without its telemetry package, OpenVINO reports nothing.
+    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)
+    return pytest.importorskip("openvino")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"weight_bits": 4},
+        {"activation_bits": 6},
+        {"activation_bits": 16},
+        {"block_size": 32, "weight_bits": 4},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", MODELS)
+def test_openvino_runs_the_layers_on_integers(openvino, name, options):
+    model, data = exported_for("openvino", name, **options), MODELS[name][1](16)
+    core = openvino.Core()
+    read = core.read_model(as_proto(model).SerializeToString())
+    compiled = core.compile_model(
+        read, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    )
+    assert sqnr_db(run_plain(model, data, optimize=False)[0], compiled(data)[0]) > 30
+    # The ConvTranspose computes in float.
+    precisions = collections.Counter(
+        each.get_rt_info()["runtimePrecision"].astype(str)
+        for each in compiled.get_runtime_model().get_ops()
+        if each.get_rt_info()["layerType"].astype(str) in ("Convolution", "Deconvolution", "FullyConnected")
+    )
+    if "block_size" not in options and options.get("activation_bits") != 16:
+        assert precisions["u8"] + precisions["i8"] == len(weighted_layers(model)) - (name == "branching")
