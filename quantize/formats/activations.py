@@ -8,7 +8,7 @@ from quantize.quantizer import Quantizer
 from quantize.targets.roles import clamp_bounds
 from rewrites.editing import hand_over_output, replace_uses, replace_value
 from rewrites.topology import only_reader
-from rewrites.values import input_of, is_op, name_of
+from rewrites.values import attribute, input_of, is_op, name_of
 
 
 class ActivationWriter:
@@ -94,6 +94,8 @@ class ActivationWriter:
                 with self._op.scope(name_of(y)):
                     if (bounds := clamp_bounds(node)) and self._clamps_integers(quantizer):
                         restored = self._clamp_again(quantizer, x, bounds)
+                    elif is_op(node, "Pad") and self._clamps_integers(quantizer):
+                        restored = self._pad_levels(quantizer, node)
                     else:
                         restored = self._pairs.round(quantizer, y)
                 replace_uses(readers, restored)
@@ -107,3 +109,11 @@ class ActivationWriter:
         assert dequantize is not None
         levels = self._clamp_levels(quantizer, input_of(dequantize, 0), *map(grid.level_of, bounds))
         return self._pairs.dequantize(quantizer, levels, None)
+
+    def _pad_levels(self, quantizer: Quantizer, pad: ir.Node) -> ir.Value:
+        """It would run a Pad between pairs in float, too."""
+        dequantize = input_of(pad, 0).producer()
+        assert dequantize is not None
+        levels, _, zero_point = dequantize.inputs
+        padded = self._op.Pad(levels, pad.inputs[1], zero_point, *pad.inputs[3:], mode=attribute(pad, "mode"))
+        return self._pairs.dequantize(quantizer, padded, None)

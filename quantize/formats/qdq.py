@@ -7,11 +7,13 @@ from quantize.bias import rounded_biases
 from quantize.blocks import Blocks
 from quantize.formats.activations import ActivationWriter
 from quantize.formats.integers import Pairs, opset_for
+from quantize.formats.stems import pad_stems
 from quantize.formats.weights import write_bias, write_weight
 from quantize.plan import SHARES_GRID
 from quantize.quantizer import Quantizer, quantizers_in
 from quantize.record import erase_record
 from quantize.targets import Target
+from quantize.targets.built_in import TENSORFLOW
 from quantize.targets.roles import must_not_fuse, origin_of
 from rewrites.bodies import detach_bodies
 from rewrites.builder import DOMAIN, Builder
@@ -35,7 +37,14 @@ def to_qdq(model: ir.Model, target: Target) -> ir.Model:
     unfolded += [blocks.weight for quantizer in quantizers_in(graph) if (blocks := Blocks.of(quantizer))]
     fold_constants(model, {name_of(value) for value in unfolded if value.is_initializer()}, keep_qdq=True)
     op = Builder(graph)
-    _write(Pairs(op, target))
+    # What another tool quantized keeps its form, even where onnxruntime will quantize more of it at load.
+    tunes = target.style == "onnxruntime" and not any(
+        quantizer.imported for quantizer in quantizers_in(graph)
+    )
+    _write(Pairs(op, target), shields=tunes)
+    prune(graph)
+    if tunes and target is not TENSORFLOW:
+        pad_stems(op)
     _spell_out_clamps_before_float8(op)
     prune(graph)
     graph.sort()
@@ -43,10 +52,8 @@ def to_qdq(model: ir.Model, target: Target) -> ir.Model:
     return model
 
 
-def _write(pairs: Pairs) -> None:
+def _write(pairs: Pairs, shields: bool) -> None:
     op, activations = pairs.op, ActivationWriter(pairs)
-    # What another tool left in float was always onnxruntime's to quantize.
-    shields = pairs.target.style == "onnxruntime" and not any(q.imported for q in pairs.grids)
     if pairs.target.static:
         count_indices_from_start(op)
     for bias in list(rounded_biases(op.graph)):

@@ -16,7 +16,7 @@ from rewrites.editing import prune, replace_value
 from rewrites.inference import infer_shapes
 from rewrites.layers import weights_of
 from rewrites.passes.fold_constants import fold_constants
-from rewrites.values import Array, array_of, input_of
+from rewrites.values import Array, array_of, input_of, is_op
 
 logger = logging.getLogger("onnx_qat")
 
@@ -141,6 +141,8 @@ class _Importer:
             node.resize_inputs(3)
             for index, bound in enumerate(self._bounds(stretch, levels, node.name or ""), 1):
                 node.replace_input_with(index, bound)
+        elif is_op(node, "Pad") and len(node.inputs) > 2:
+            node.replace_input_with(2, None)
         for y in node.outputs:
             if y.dtype != ir.DataType.INT64:
                 y.dtype = ir.DataType.FLOAT

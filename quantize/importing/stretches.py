@@ -10,7 +10,7 @@ from quantize.grid import Grid
 from quantize.importing.stored_grid import StoredGrid
 from quantize.targets.roles import clamp_bounds, only_moves_values
 from rewrites.topology import only_reader
-from rewrites.values import array_of, input_of, is_op
+from rewrites.values import array_of, constant_of, input_of, is_op, optional_input
 
 
 def is_linear_op(node: ir.Node, op_type: str) -> bool:
@@ -84,13 +84,15 @@ def _follow(
         if value.is_graph_output():
             return None
         for reader, index in value.uses():
-            # A Pad of integers fills in the level 0, which need not be the number 0.
-            passes_on = (only_moves_values(reader) and not is_op(reader, "Pad")) or clamp_bounds(reader)
             if index or reader.graph is not start.graph:
                 return None
             if is_linear_op(reader, "DequantizeLinear"):
                 ends.append(reader)
-            elif passes_on and not is_op(reader, "Relu"):
+            elif (
+                only_moves_values(reader)
+                or is_op(reader, "Pad")
+                or (is_op(reader, "Clip") and clamp_bounds(reader))
+            ):
                 inner.append(reader)
                 values += reader.outputs[: None if is_op(reader, "Split") else 1]
             else:
@@ -102,9 +104,15 @@ def _follow(
         or any(each is None or each.key != stored.key for each in grids)
     ):
         return None
-    if inner and stored.axis is not None:
+    if inner and (stored.axis is not None or any(_pads_with_other(node, stored) for node in inner)):
         return None
     is_plain_bias = (
         ends == [start] and not stored.zero_point.any() and len(input_of(start, 0).shape or ()) <= 1
     )
     return Stretch(start, stored, inner, ends) if stored.dtype != ir.DataType.INT32 or is_plain_bias else None
+
+
+def _pads_with_other(node: ir.Node, stored: StoredGrid) -> bool:
+    """Whether the node is a Pad that fills in another number than 0."""
+    given = optional_input(node, 2) if is_op(node, "Pad") else None
+    return is_op(node, "Pad") and bool((0 if given is None else constant_of(given)) != stored.zero_point)

@@ -33,14 +33,17 @@ def step_at(value, numbers):
 def assert_each_node_agrees(graph, exported, data):
     """Each node of the export is fed what its twin read, so that one tipped rounding cannot grow into many."""
     twins = {node.name: node for node in graph.graph if node.op_type != "Concat"}
+    activations = set(exported.graph.inputs)
+    for node in exported.graph:
+        activations.update(node.outputs if activations.intersection(node.inputs) else ())
     uses = [
         (node, index, twins[node.name].inputs[index].name)
         for node in exported.graph
         for index, x in enumerate(node.inputs[:2])
         if node.name in twins and x.producer() and (grid_of(x) or node.op_type in ("Conv", "MatMul"))
-        if not x.producer().inputs[0].is_initializer() and x.producer().inputs[0].dtype.name != "INT4"
+        if x in activations
     ]
-    assert len(uses) >= 3
+    assert len(uses) >= 2
     simulated = quantize.Session(with_outputs(graph, *(twin for *_, twin in uses))).run(data)
     feeds, wanted = dict(data), {}
     for node, index, twin in uses:

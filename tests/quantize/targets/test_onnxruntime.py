@@ -128,3 +128,28 @@ def test_an_operator_keeps_the_opset_that_it_needs(node, opset):
     exported = quickly(model, data)
     assert exported.opset_imports[""] == opset
     assert sqnr_db(run_plain(model, data)[0], run_plain(exported, data)[0]) > 25
+
+
+@pytest.mark.parametrize(("kernel", "outputs", "channels"), [(3, 8, 4), (5, 8, 1), (3, 6, 1)])
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_small_stem_reads_four_channels(kernel, outputs, channels, bits):
+    model = parse(
+        "g (float[N, 1, 8, 8] x) => (float[N, C, H, W] y) { [stem] a = Conv (x, w) b = Pad (a, pads) y = Conv (b, v) }",
+        w=normal(0, outputs, 1, kernel, kernel),
+        v=normal(1, 2, outputs, 1, 1),
+        pads=[0, 0, 1, 0, 0, 0, 0, 2],
+    )
+    data = {"x": 1 + normal(2, 8, 1, 8, 8)}
+    graph = quantize.calibrate(
+        quantize.create_training_graph(model, weight_bits=bits), data, calibrator="minmax"
+    )
+    exported = quantize.export(graph)
+    assert initializers(exported)[f"w/int{bits}"].shape[1] == channels
+    kernels = count_kernels(exported)
+    assert (kernels["QLinearConv"], kernels["QuantizeLinear"], kernels["DequantizeLinear"]) == (2, 1, 1)
+    assert (
+        sqnr_db(
+            quantize.Session(quantize.create_eval_graph(graph)).run(data)["y"], run_plain(exported, data)[0]
+        )
+        > 45
+    )
