@@ -1,0 +1,98 @@
+"""What to change, in the words of a plan file or of the command's flags."""
+
+from dataclasses import dataclass, field
+
+from quantize.calibration.options import ROOMY_BITS
+from quantize.calibration.widening import WIDE_BITS
+from quantize.comparison import Comparison
+from quantize.diagnosis.findings import Diagnosis, LayerFindings, quoted
+from quantize.diagnosis.history import History
+from quantize.options import DEFAULT_BITS
+
+_GOOD_SQNR_DB = 30
+_STEPS, _LONGER = 300, 4
+
+
+@dataclass
+class Advice:
+    reasons: list[str] = field(default_factory=list)
+    # Rules to add to a plan file, and arguments to add to `onnx-qat quantize`.
+    plan: str = ""
+    flags: list[str] = field(default_factory=list)
+
+
+def advise(comparison: Comparison, found: Diagnosis, training: History | None) -> Advice:
+    quantized = [each for each in found.layers if each.tensors]
+    if not quantized:
+        return Advice(["No quantized layer of the float model was found. Check the files and their order."])
+    advice = Advice()
+    if comparison.sqnr_db and all(
+        db is not None and db >= _GOOD_SQNR_DB for db in comparison.sqnr_db.values()
+    ):
+        advice.reasons.append(f"Every output is above {_GOOD_SQNR_DB} dB, so accuracy needs no change.")
+    else:
+        _on_fusion(advice, found)
+        _on_damage(advice, found, max(training.losses) if training else 0)
+    rounded = (each for each in quantized if each.is_layer and each.weights and each.activations)
+    if slow := [each.name for each in rounded if each.integer is False and each.op_type != "Gather"]:
+        advice.reasons.append(
+            f"onnxruntime has no integer kernel for {quoted(slow)}: rounding there saves no time."
+        )
+    return advice
+
+
+def _on_fusion(advice: Advice, found: Diagnosis) -> None:
+    if not found.fusion_is_to_blame:
+        return
+    reason = (
+        f"The optimizations of onnxruntime make {found.fusion_noise:,.1f} times the noise that the grids do."
+    )
+    if names := [each.name for each in found.layers if each.can_saturate]:
+        reason += f" The 8-bit weights of {quoted(names)} can overflow its kernels, which the target ort-cpu avoids."
+        advice.flags += ["--target", "ort-cpu"]
+    advice.reasons.append(reason)
+
+
+def _on_damage(advice: Advice, found: Diagnosis, steps_so_far: int) -> None:
+    culprits, rules = found.culprits(), []
+    for each in culprits:
+        cause, settings = _remedy(each, found.all_signed)
+        advice.reasons.append(f"'{each.name}' does {each.damage_share:.0%} of the damage, {cause}.")
+        rules.append("\n".join(("[[rule]]", f"match = {_toml_string(each.name)}", *settings, "")))
+    advice.plan = "\n".join(rules)
+    if sum(each.damage_share or 0 for each in culprits) < 0.75:
+        subject = "The rest of the damage" if culprits else "The damage"
+        cure = (
+            f"training beyond this file's {steps_so_far} steps may mend" if steps_so_far else "training mends"
+        )
+        advice.reasons.append(f"{subject} is spread over many layers, which {cure}.")
+        narrow = any(
+            (each.weight_bits or DEFAULT_BITS) < ROOMY_BITS for each in found.layers if each.is_layer
+        )
+        advice.flags += ["--reconstruct"] * narrow + ["--steps", str(max(_STEPS, _LONGER * steps_so_far))]
+
+
+def _remedy(layer: LayerFindings, only_8_bits: bool) -> tuple[str, list[str]]:
+    """The cause in words, and the settings that remove it."""
+    share, causes, settings = layer.weight_share or 0, [], []
+    if layer.weight_bits and (share > 1 / 3 or not layer.activations):
+        one_range = any(each.ends is not None for each in layer.weights)
+        causes.append(f"its {layer.weight_bits}-bit weights" + " in one range" * one_range)
+        widened = [f"weight_bits = {DEFAULT_BITS}"] * (layer.weight_bits < ROOMY_BITS)
+        settings += widened + ["per_channel = true"] * one_range or ["skip = true"]
+    if layer.activation_bits and (share < 2 / 3 or not causes):
+        clipped = f" ({layer.clipped:.1%} clipped)" if layer.clipped and layer.clipped >= 0.001 else ""
+        causes.append(f"its {layer.activation_bits}-bit activations{clipped}")
+        if layer.activation_bits < DEFAULT_BITS:
+            settings.append(f"activation_bits = {DEFAULT_BITS}")
+        else:
+            can_widen = layer.is_layer and layer.activation_bits < WIDE_BITS and not only_8_bits
+            settings.append(f"activation_bits = {WIDE_BITS}" if can_widen else "skip = true")
+    return "mostly through " + " and ".join(causes), [
+        "skip = true"
+    ] if "skip = true" in settings else settings
+
+
+def _toml_string(text: str) -> str:
+    """It holds only printable characters, so that it also survives a terminal."""
+    return '"' + "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08X}" for c in text) + '"'

@@ -1,0 +1,166 @@
+"""Measures each layer of a quantized file against the float model, within a fixed amount of work."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from quantize.calibration.source import spread_sample
+from quantize.comparison import Noise, run_session
+from quantize.data import Batch, Samples
+from quantize.diagnosis.files import FloatModel, QuantizedFile, open_float
+from quantize.diagnosis.findings import Diagnosis, LayerFindings
+from quantize.diagnosis.kernels import IntegerKernels, can_saturate
+from quantize.diagnosis.matching import match
+from quantize.diagnosis.observing import Observer
+from quantize.diagnosis.parts import Part, parts_of
+from quantize.diagnosis.rescaling import Rescaling
+from quantize.diagnosis.switchboard import Switchboard
+from quantize.progress import Progress
+from quantize.targets.roles import after_clamps
+from rewrites.loading import ModelSource
+from rewrites.program import Backend
+from rewrites.values import Array
+
+_FEWEST_SAMPLES, _MOST_SAMPLES = 4, 128
+# Each layer's damage takes a run of the whole float model. Beyond this many, only the likeliest get theirs.
+_MOST_SWITCHED = 400
+# Making an element of a tensor costs about as much as this many multiplications in a layer.
+_WORK_PER_ELEMENT = 30
+# Sums of floats in another order make about this much.
+_FLOAT_NOISE = 1e-12
+_LARGEST_BATCH, _BATCH_BYTES = 32, 64e6
+
+
+@dataclass(frozen=True)
+class ExamineOptions:
+    """Without a number of `samples`, there are as many as `multiplications` pay for."""
+
+    samples: int | None = None
+    multiplications: float = 1.5e12
+    seed: int = 0
+    threads: int = 0
+
+
+def examine(
+    original: ModelSource,
+    quantized: ModelSource,
+    samples: Samples,
+    options: ExamineOptions,
+    progress: Progress,
+) -> Diagnosis:
+    reference, file = open_float(original), QuantizedFile(quantized)
+    graph = reference.model.graph
+    matching = match(graph, file.graph, reference.results)
+    parts, rescaling = parts_of(graph, matching), Rescaling(graph, matching)
+    if not parts:
+        return Diagnosis(unmatched=matching.unmatched)
+
+    observer = Observer(reference.model, file, parts, rescaling, options.threads)
+    example = observer.exact(first := next(samples.batches([0], 1)))
+    batches = _batches(samples, parts, example, len(first.places), options)
+    count = sum(batch.count for batch in batches)
+    for batch in progress.over_batches(batches, count, "Observing layers"):
+        observer.observe(batch)
+    kernels, sqnr_db = IntegerKernels(file, options.threads), observer.sqnr_db()
+    layers = {}
+    for part in parts:
+        kernel = part.twin and kernels.of(part.twin, part.twin_layer)
+        layers[part] = LayerFindings(
+            part.name,
+            part.node.op_type,
+            part.is_layer,
+            integer=None if part.twin is None else kernel is not None,
+            kernel=kernel.op_type if kernel else None,
+            rescaled=bool(part.layer and rescaling.touches(part.layer)),
+            can_saturate=bool(kernel and part.twin_layer and can_saturate(part.twin_layer)),
+            sqnr_db=sqnr_db.get(part.name),
+            tensors=observer.histograms(part),
+        )
+    shapes = {value: array.shape for value, array in example.items()}
+    del observer, example
+
+    grids = [each for chain in matching.chains.values() for each in chain]
+    found = Diagnosis(count, list(layers.values()), matching.unmatched)
+    found.all_signed = bool(grids) and all(each.dtype.is_signed() for each in grids)
+    switched = _worth_switching(layers)
+    trial = _Trial(
+        reference, Switchboard(reference.model, switched, rescaling, shapes, options.threads), batches
+    )
+    _share_damage(trial, {part: layers[part] for part in switched}, found, progress)
+    unfused = file.session(Backend(threads=options.threads, optimize=False).options())
+    found.fusion_noise = trial.noise_of(kernels.session) / max(trial.noise_of(unfused), _FLOAT_NOISE)
+    return found
+
+
+def _batches(
+    samples: Samples, parts: list[Part], example: Mapping[ir.Value, Array], rows: int, options: ExamineOptions
+) -> list[Batch]:
+    """`example` holds the tensors for that many rows."""
+    work = _WORK_PER_ELEMENT * sum(array.size for array in example.values())
+    for layer in (part.layer for part in parts if part.layer and not part.layer.is_table):
+        if (result := example.get(after_clamps(layer.end))) is not None:
+            work += result.size * math.prod(layer.shape[2:])
+    affordable = int(options.multiplications * rows / max(work * min(len(parts), _MOST_SWITCHED), 1))
+    count = options.samples or min(max(affordable, _FEWEST_SAMPLES), _MOST_SAMPLES)
+    size = int(_BATCH_BYTES * rows / max(sum(array.nbytes for array in example.values()), 1))
+    indices = spread_sample(len(samples), count, options.seed)
+    return list(samples.batches(indices, min(max(size, 1), _LARGEST_BATCH)))
+
+
+def _worth_switching(layers: dict[Part, LayerFindings]) -> list[Part]:
+    """Those that round something. If they are too many, those where the error along the network grows most."""
+    noise = [0.0, *(0.0 if each.sqnr_db is None else 10 ** (-each.sqnr_db / 10) for each in layers.values())]
+    growth = {
+        part: after - before for part, (before, after) in zip(layers, itertools.pairwise(noise), strict=True)
+    }
+    rounding = [part for part, each in layers.items() if each.tensors]
+    return sorted(rounding, key=lambda part: -growth[part])[:_MOST_SWITCHED]
+
+
+class _Trial:
+    """The noise at the worst output, relative to the float model's signal there."""
+
+    def __init__(self, reference: FloatModel, board: Switchboard, batches: list[Batch]) -> None:
+        self._names, self._board, self._batches = list(reference.results), board, batches
+        self._exact = [self._outputs(batch) for batch in batches]
+
+    def _outputs(self, batch: Batch) -> dict[str, Array]:
+        return dict(zip(self._names, self._board.run(batch.inputs), strict=True))
+
+    def _worst(self, outputs: Callable[[Batch], dict[str, Array]]) -> float:
+        noise = Noise()
+        for batch, exact in zip(self._batches, self._exact, strict=True):
+            noise.add(batch, exact, outputs(batch))
+        return noise.worst()
+
+    def damage(self, part: Part, activations: bool = True) -> float:
+        with self._board.switched(part, activations):
+            return self._worst(self._outputs)
+
+    def noise_of(self, session: ort.InferenceSession) -> float:
+        return self._worst(lambda batch: run_session(session, self._names, batch))
+
+
+def _share_damage(
+    trial: _Trial, layers: dict[Part, LayerFindings], found: Diagnosis, progress: Progress
+) -> None:
+    progress.start("Trying each layer", len(layers))
+    noise = {}
+    for part in layers:
+        noise[part] = trial.damage(part)
+        progress.advance(1)
+    total = sum(noise.values())
+    for part, each in layers.items():
+        if noise[part]:
+            each.damage_db = round(-10 * math.log10(noise[part]), 2)
+            each.damage_share = noise[part] / total if noise[part] > _FLOAT_NOISE else 0.0
+    culprits = {each.name for each in found.culprits()}
+    for part, each in layers.items():
+        if each.name in culprits:
+            each.weight_share = (
+                min(trial.damage(part, activations=False) / noise[part], 1) if each.weights else 0
+            )

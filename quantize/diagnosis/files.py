@@ -1,0 +1,73 @@
+"""Opens the two models in the forms that the diagnosis reads."""
+
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime as ort
+from onnx_ir.passes import common
+
+from quantize.comparison import open_session
+from quantize.diagnosis.unfusing import unfuse
+from quantize.files import LOWEST_OPSET, open_model
+from quantize.heads import heads_of
+from rewrites.builder import Builder
+from rewrites.editing import keep_outputs
+from rewrites.loading import ModelSource, load_model
+from rewrites.passes.fold_constants import fold_constants
+from rewrites.passes.normalize import flatten
+from rewrites.saving import save_model
+from rewrites.values import values_by_name
+
+
+@dataclass
+class FloatModel:
+    """Flattened as for quantizing, so that a plan finds its nodes under the same names."""
+
+    model: ir.Model
+    # For the name of each output, the Identity that returns its scores.
+    results: dict[str, ir.Node]
+
+
+def open_float(source: ModelSource) -> FloatModel:
+    model = flatten(open_model(source), LOWEST_OPSET)
+    fold_constants(model, keep_qdq=True)
+    op = Builder(model.graph, "result")
+    outputs = {head.name: op.output("result", head.value) for head in heads_of(model.graph)}
+    keep_outputs(model.graph, list(outputs.values()))
+    return FloatModel(model, {name: node for name, value in outputs.items() if (node := value.producer())})
+
+
+class QuantizedFile:
+    """`graph` is there to be read, and sessions run the file as it is."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._model = load_model(source)
+        common.InlinePass()(self._model)
+        common.NameFixPass()(self._model)
+        self._values = values_by_name(self._model.graph)
+        readable = self._model.clone()
+        common.RemoveInitializersFromInputsPass()(readable)
+        unfuse(readable.graph)
+        self.graph = readable.graph
+
+    def has(self, value: ir.Value) -> bool:
+        """Whether the file computes this tensor of `graph`."""
+        return value.name in self._values
+
+    def session(self, options: ort.SessionOptions, tensors: Iterable[str] = ()) -> ort.InferenceSession:
+        """One that can also return these tensors."""
+        outputs = self._model.graph.outputs
+        count = len(outputs)
+        outputs.extend(
+            dict.fromkeys(v for name in tensors if not (v := self._values[name]).is_graph_output())
+        )
+        try:
+            with tempfile.TemporaryDirectory(prefix="onnx-qat-") as folder:
+                save_model(self._model, path := Path(folder, "quantized.onnx"))
+                return open_session(path, options)
+        finally:
+            while len(outputs) > count:
+                outputs.pop()

@@ -1,0 +1,97 @@
+"""What the diagnosis finds, as plain data."""
+
+from dataclasses import dataclass, field
+
+from quantize.diagnosis.histograms import Histogram
+
+_NAMES_SHOWN = 3
+_MOST_CULPRITS = 8
+_LEAST_GUILTY_SHARE = 0.05
+# Chance alone can make one session twice as noisy as another, as a flipped rounding changes all that follows.
+_GUILTY_FUSION = 2.5
+
+
+@dataclass
+class LayerFindings:
+    name: str
+    op_type: str
+    # False for a node that only has a row because the file rounds its result or its constants.
+    is_layer: bool
+    # Whether a default session gives it an integer kernel, and which. None if the file has no such layer.
+    integer: bool | None
+    kernel: str | None
+    # Whether the file has its channels rescaled, which the figures allow for.
+    rescaled: bool
+    # Whether its integer kernel can overflow on x86 without VNNI.
+    can_saturate: bool
+    # Of its result in the file, so with the errors of all layers before it.
+    sqnr_db: float | None
+    tensors: list[Histogram]
+    # The worst output's SQNR when only this layer is quantized, and its noise among that of all layers.
+    damage_db: float | None = None
+    damage_share: float | None = None
+    # The share of that noise which its weights make without its activations. Known for the worst layers.
+    weight_share: float | None = None
+
+    @property
+    def weights(self) -> list[Histogram]:
+        return [each for each in self.tensors if each.is_weight]
+
+    @property
+    def activations(self) -> list[Histogram]:
+        return [each for each in self.tensors if not each.is_weight]
+
+    @property
+    def weight_bits(self) -> int | None:
+        return min((each.bits for each in self.weights), default=None)
+
+    @property
+    def activation_bits(self) -> int | None:
+        return min((each.bits for each in self.activations), default=None)
+
+    @property
+    def clipped(self) -> float | None:
+        return max((each.clipped for each in self.activations), default=None)
+
+    @property
+    def widths(self) -> str:
+        """Such as W4A8."""
+        roles = (("W", self.weight_bits), ("A", self.activation_bits))
+        return "".join(f"{role}{bits}" for role, bits in roles if bits) or "-"
+
+    @property
+    def runs_in(self) -> str:
+        return "no match" if self.integer is None else "integers" if self.integer else "float"
+
+
+@dataclass
+class Diagnosis:
+    samples: int = 0
+    layers: list[LayerFindings] = field(default_factory=list)
+    # The file's nodes that hold or read grids, but have no counterpart in the float model.
+    unmatched: list[str] = field(default_factory=list)
+    # How many times more noise the outputs have in a default session than with its optimizations off.
+    fusion_noise: float = 1.0
+    # Whether every activation has a signed grid, as runtimes demand that have nothing wider than 8 bits.
+    all_signed: bool = False
+
+    @property
+    def fusion_is_to_blame(self) -> bool:
+        return self.fusion_noise >= _GUILTY_FUSION
+
+    def by_damage(self) -> list[LayerFindings]:
+        return sorted(
+            (each for each in self.layers if each.damage_share), key=lambda each: -(each.damage_share or 0)
+        )
+
+    def culprits(self) -> list[LayerFindings]:
+        """The few layers, if any, that do twice as much damage as an even split would give them."""
+        ranked = self.by_damage()
+        least = min(max(2 / max(len(ranked), 1), _LEAST_GUILTY_SHARE), 0.5)
+        return [each for each in ranked[:_MOST_CULPRITS] if (each.damage_share or 0) >= least]
+
+
+def quoted(names: list[str]) -> str:
+    """The first few, for a sentence."""
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(f"'{name}'" for name in names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

@@ -1,0 +1,135 @@
+"""A layer of either model in one form, whatever was folded into it or split off it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.diagnosis.rounding import Stored, floats_of, sources_of, stored_of
+from rewrites.layers import BIAS, LINEAR_OPS
+from rewrites.topology import only_reader
+from rewrites.values import Array, attribute, input_of, is_op, optional_input, rank_of
+
+
+class Affine(NamedTuple):
+    """A node after a layer that only scales and shifts each channel. It reads the layer at `position`."""
+
+    node: ir.Node
+    position: int
+    gain: Array
+    shift: Array
+
+
+@dataclass(eq=False)
+class Layer:
+    node: ir.Node
+    weight_shape: tuple[int, ...]
+    tail: list[Affine] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, node: ir.Node) -> Self | None:
+        if not is_op(node, "Gather", *LINEAR_OPS):
+            return None
+        layer = cls(node, ())
+        if not sources_of(node.inputs[layer.weight_index]) or (layer.is_table and attribute(node, "axis", 0)):
+            return None
+        weight = stored_of(input_of(node, layer.weight_index))
+        layer.weight_shape = weight.levels.shape
+        is_float = weight.scale is not None or weight.dtype.is_floating_point()
+        if not is_float or not weight.levels.size or not (layer.is_spatial or weight.levels.ndim == 2):
+            return None
+        while not layer.is_table and (affine := layer._affine_after(layer.end)) is not None:
+            layer.tail.append(affine)
+        return layer
+
+    @property
+    def is_table(self) -> bool:
+        return self.node.op_type == "Gather"
+
+    @property
+    def is_spatial(self) -> bool:
+        return self.node.op_type.startswith("Conv")
+
+    @property
+    def weight_index(self) -> int:
+        return 0 if self.is_table else 1
+
+    @property
+    def data(self) -> ir.Value:
+        return input_of(self.node, 1 - self.weight_index)
+
+    @property
+    def end(self) -> ir.Value:
+        return (self.tail[-1].node if self.tail else self.node).outputs[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Groups, and for each its outputs, inputs and taps."""
+        return self.as_matrices(np.broadcast_to(False, self.weight_shape)).shape
+
+    @property
+    def channel_shape(self) -> tuple[int, ...]:
+        """That of a vector which broadcasts along the output's channels."""
+        groups, outputs, *_ = self.shape
+        return groups * outputs, *[1] * (len(self.weight_shape) - 2)
+
+    def as_matrices(self, weight: Array) -> Array:
+        """An array shaped like the weight, in `shape`. Of a contiguous one this is a view."""
+        if self.is_spatial:
+            groups = attribute(self.node, "group", 1)
+            matrices = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+            return matrices.swapaxes(1, 2) if self.node.op_type == "ConvTranspose" else matrices
+        return (weight if self.is_table or attribute(self.node, "transB") else weight.T)[None, :, :, None]
+
+    def stored(self) -> Stored:
+        """The weight, in `shape`."""
+        return stored_of(input_of(self.node, self.weight_index)).rearranged(self.as_matrices)
+
+    def gain_and_bias(self) -> tuple[Array, Array]:
+        """For each channel, `end` is the gain times the product with the weight, plus the bias."""
+        channels = self.channel_shape[0]
+        gain, bias = (
+            np.full(channels, attribute(self.node, "alpha", 1), np.float32),
+            np.zeros(channels, np.float32),
+        )
+        own = floats_of(optional_input(self.node, BIAS))
+        if own is not None and own.shape[:-1] in ((), (1,)):
+            bias += own.ravel() * attribute(self.node, "beta", 1)
+        for affine in self.tail:
+            gain, bias = gain * affine.gain, bias * affine.gain + affine.shift
+        return gain, bias
+
+    def by_row(self, vector: Array) -> Array:
+        """A vector over the output channels, to broadcast against `shape`."""
+        return vector.reshape(self.shape[0], -1, 1, 1)
+
+    def by_column(self, vector: Array) -> Array:
+        return vector.reshape(self.shape[0], 1, -1, 1)
+
+    def _affine_after(self, value: ir.Value) -> Affine | None:
+        while (node := only_reader(value)) is not None and is_op(node, "QuantizeLinear", "DequantizeLinear"):
+            value = node.outputs[0]
+        if node is None or not is_op(node, "Add", "Mul", "BatchNormalization"):
+            return None
+        index = node.inputs.index(value)
+        others = [floats_of(each) for each in node.inputs if each is not value]
+        constants = [each for each in others if each is not None]
+        if len(constants) < len(others):
+            return None
+        if is_op(node, "BatchNormalization"):
+            gamma, beta, mean, variance = constants
+            if len(gamma) != self.channel_shape[0] or not (self.is_spatial or rank_of(value) in (None, 2)):
+                return None
+            gain = gamma / np.sqrt(variance + np.float32(attribute(node, "epsilon", 1e-5)))
+            return Affine(node, index, gain, beta - mean * gain)
+        (vector,), wanted = constants, self.channel_shape
+        if vector.size != 1 and (vector.size, vector.shape[-len(wanted) :]) != (wanted[0], wanted):
+            return None
+        if is_op(node, "Mul"):
+            return Affine(node, index, vector.ravel(), np.zeros(1, np.float32))
+        return Affine(node, index, np.ones(1, np.float32), vector.ravel())
+
+
+def layers_in(graph: ir.Graph) -> dict[ir.Node, Layer]:
+    return {node: layer for node in graph if (layer := Layer.of(node)) is not None}

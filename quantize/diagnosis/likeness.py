@@ -1,0 +1,65 @@
+"""Finds the float layer that a quantized one came from. Names help, but the weights decide."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.diagnosis.layers import Layer
+from rewrites.values import Array
+
+_CORNER = (slice(32), slice(32), slice(64), slice(9))
+# Tools keep the order of layers, roughly, so a large model needs no search among all.
+_MOST_CANDIDATES = 256
+# What each clue adds to the correlation of the weights. Either of them is enough alone.
+_SAME_NAME, _SAME_INPUT, _ENOUGH = 0.6, 0.6, 0.45
+
+
+def same_name(quantized: ir.Node, original: ir.Node) -> bool:
+    """onnxruntime's quantizer adds a suffix to what it replaces."""
+    return (quantized.name or "").removesuffix("_quant").removesuffix("_Q4") == original.name
+
+
+def _kind(layer: Layer) -> tuple[object, ...]:
+    return layer.node.op_type.replace("Gemm", "MatMul"), layer.shape
+
+
+def _unit_signs(corner: Array) -> Array:
+    """Rescaling a row or a column changes no sign, and neither does rounding."""
+    signs = np.sign(np.nan_to_num(corner)).ravel()
+    unit: Array = signs / (np.linalg.norm(signs) or 1)
+    return unit
+
+
+def _corner(layer: Layer) -> Array:
+    return layer.stored().rearranged(lambda array: array[_CORNER]).values()
+
+
+class Unclaimed:
+    """The float layers that no quantized layer was found to come from yet."""
+
+    def __init__(self, layers: Iterable[Layer]) -> None:
+        self._by_kind: dict[tuple[object, ...], dict[ir.Node, Layer]] = defaultdict(dict)
+        self._signs: dict[Layer, Array] = {}
+        for layer in layers:
+            self._by_kind[_kind(layer)][layer.node] = layer
+            corner, gain = _corner(layer), layer.by_row(layer.gain_and_bias()[0])[_CORNER]
+            # Folding a batch normalization may flip rows.
+            self._signs[layer] = np.stack([_unit_signs(corner), _unit_signs(corner * gain)])
+
+    def claim(self, quantized: Layer, readers: Collection[ir.Node]) -> Layer | None:
+        """`readers` are the float nodes that are known to read the same tensor as the quantized layer."""
+        waiting, signs = self._by_kind[_kind(quantized)], _unit_signs(_corner(quantized))
+
+        def score(node: ir.Node) -> float:
+            clues = _SAME_NAME * same_name(quantized.node, node) + _SAME_INPUT * (node in readers)
+            return float((self._signs[waiting[node]] @ signs).max()) + clues
+
+        candidates = [
+            *(node for node in readers if node in waiting),
+            *itertools.islice(waiting, _MOST_CANDIDATES),
+        ]
+        best = max(candidates, key=score, default=None)
+        return waiting.pop(best) if best is not None and score(best) >= _ENOUGH else None

@@ -1,0 +1,233 @@
+"""Walks a quantized graph beside the float one, and notes which float node reads what through which grids."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.diagnosis.layers import Layer, layers_in
+from quantize.diagnosis.likeness import Unclaimed, same_name
+from quantize.diagnosis.rounding import Rounding, floats_of, sources_of, stored_of
+from quantize.plan import Use
+from quantize.targets.roles import clamp_bounds, only_moves_values
+from rewrites.layers import BIAS
+from rewrites.values import Array, attribute, input_of, is_op, optional_input, values_by_name
+
+Chain = tuple[Rounding, ...]
+
+# Tools add and drop these freely, so they are looked through in both models and never matched.
+_VEILS = ("Relu", "Clip", "Cast", "Identity", "QuantizeLinear", "DequantizeLinear")
+_RESHAPING_OPS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
+
+@dataclass
+class Matching:
+    """All keys belong to the float model."""
+
+    layers: dict[ir.Node, Layer]
+    twin_layers: dict[ir.Node, Layer] = field(default_factory=dict)
+    twin_nodes: dict[ir.Node, ir.Node] = field(default_factory=dict)
+    chains: dict[Use, Chain] = field(default_factory=dict)
+    # For a layer, what a Mul that the float model lacks did to its input.
+    factors: dict[ir.Node, Array] = field(default_factory=dict)
+    # The quantized model's nodes whose weights or rounded inputs have no place in the float model.
+    unmatched: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Trace:
+    """A tensor of the quantized model: its counterpart, and what has happened to it since."""
+
+    twin: ir.Value | None = None
+    chain: Chain = ()
+    factor: Array | None = None
+    bounds: tuple[float, float] = (-np.inf, np.inf)
+
+    def rounded(self, rounding: Rounding) -> "_Trace":
+        if self.chain and self.chain[-1].steps == rounding.steps and self.chain[-1].factor is self.factor:
+            return self
+        added = replace(rounding.between(*self.bounds), factor=self.factor)
+        return _Trace(self.twin, (*self.chain, added), self.factor)
+
+
+def unveiled(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) is not None and is_op(node, *_VEILS):
+        value = input_of(node, 0)
+    return value
+
+
+def _uses_of(value: ir.Value | None) -> list[Use]:
+    uses = [] if value is None else [(node, index) for node, index in value.uses()]
+    for node, index in uses:
+        if index == 0 and is_op(node, *_VEILS):
+            uses += [(reader, place) for reader, place in node.outputs[0].uses()]
+    return [(node, index) for node, index in uses if not is_op(node, *_VEILS)]
+
+
+def match(original: ir.Graph, quantized: ir.Graph, results: dict[str, ir.Node]) -> Matching:
+    """`results` has, for each output of the quantized graph that counts, the Identity that ends the float one."""
+    matcher = _Matcher(original, quantized)
+    for node in quantized:
+        if not sources_of(node.outputs[0]):
+            matcher.visit(node)
+    for value in quantized.outputs:
+        if (result := results.get(value.name or "")) is not None:
+            matcher.end(value, result)
+    return matcher.finish()
+
+
+class _Matcher:
+    def __init__(self, original: ir.Graph, quantized: ir.Graph) -> None:
+        self._found = Matching(layers_in(original))
+        self._layers, self._unclaimed = layers_in(quantized), Unclaimed(self._found.layers.values())
+        self._named = values_by_name(original)
+        self._traces = {value: _Trace(self._named.get(value.name or "")) for value in quantized.inputs}
+        # For each node in a quantized layer's tail: where it reads, the float use like it, and its counterpart.
+        self._tails: dict[ir.Node, tuple[int, Use | None, ir.Value]] = {}
+        self._loose: list[tuple[ir.Node, _Trace]] = []
+
+    def _trace(self, value: ir.Value | None) -> _Trace:
+        return self._traces.get(value, _Trace()) if value is not None else _Trace()
+
+    def _read(self, use: Use | None, value: ir.Value | None) -> None:
+        if use is not None and (chain := self._trace(value).chain):
+            self._found.chains[use] = chain
+
+    def visit(self, node: ir.Node) -> None:
+        if node in self._tails:
+            index, use, twin = self._tails[node]
+            self._read(use, node.inputs[index])
+            self._traces[node.outputs[0]] = _Trace(twin)
+        elif (passed := self._passed_on(node)) is not None:
+            self._traces[node.outputs[0]] = passed
+        elif not is_op(node, "Shape", "Size", "ArgMax") and not (
+            self._visit_layer(self._layers[node]) if node in self._layers else self._visit_other(node)
+        ):
+            self._visit_stranger(node)
+
+    def _passed_on(self, node: ir.Node) -> _Trace | None:
+        trace = self._trace(optional_input(node, 0))
+        if is_op(node, "DynamicQuantizeLinear"):
+            return trace.rounded(Rounding())
+        if is_op(node, "QuantizeLinear"):
+            return None if (rounding := Rounding.of(node)) is None else trace.rounded(rounding)
+        if is_op(node, "Clip") and (bounds := clamp_bounds(node)) is not None:
+            if not trace.chain:
+                return replace(trace, bounds=bounds)
+            on_levels = any(stored_of(bound).dtype.is_integer() for bound in node.inputs[1:] if bound)
+            *before, last = trace.chain
+            return replace(
+                trace, chain=(*before, (last.between_levels if on_levels else last.between)(*bounds))
+            )
+        if is_op(node, "Cast") and not ir.DataType(attribute(node, "to")).is_floating_point():
+            return _Trace(trace.twin)
+        hides = is_op(node, "Dropout", *_VEILS) or (is_op(node, "Sum") and len(node.inputs) == 1)
+        return trace if hides else None
+
+    def _visit_layer(self, layer: Layer) -> bool:
+        trace = self._trace(layer.data)
+        original = self._unclaimed.claim(layer, [node for node, _ in _uses_of(trace.twin)])
+        if original is None:
+            return False
+        self._found.twin_layers[original.node], self._found.twin_nodes[original.node] = layer, layer.node
+        self._read((original.node, 1 - original.weight_index), layer.data)
+        if trace.factor is not None:
+            self._found.factors[original.node] = trace.factor
+        self._pair_tails(layer, original)
+        return True
+
+    def _pair_tails(self, layer: Layer, original: Layer) -> None:
+        """A tool may fold a tail away or split a bias off. Any other node only seems to belong to the layer."""
+        allowed = Counter(affine.node.op_type for affine in original.tail)
+        if optional_input(layer.node, BIAS) is None:
+            allowed["Add"] += bool(optional_input(original.node, BIAS) or allowed["BatchNormalization"])
+        for count, affine in enumerate(layer.tail):
+            allowed[affine.node.op_type] -= 1
+            if allowed[affine.node.op_type] < 0:
+                del layer.tail[count:]
+        self._traces[layer.node.outputs[0]] = _Trace(original.end)
+        for count, affine in enumerate(layer.tail):
+            like = original.tail[count] if count < len(original.tail) else None
+            use = (like.node, like.position) if like and like.node.op_type == affine.node.op_type else None
+            self._tails[affine.node] = affine.position, use, original.end
+
+    def _visit_other(self, node: ir.Node) -> bool:
+        twins = [self._trace(value).twin for value in node.inputs]
+        named = self._named_like(node.outputs[0])
+        near = [reader for twin in twins for reader, _ in _uses_of(twin)]
+        fitting = [each for each in (*near, named and named.producer()) if each and self._fits(node, each)]
+        original = next((each for each in fitting if same_name(node, each)), None) or next(
+            (each for each in fitting if _reads(each, twins)), None
+        )
+        if original is None:
+            return False
+        self._found.twin_nodes[original] = node
+        first = self._trace(node.inputs[0])
+        # Rounding commutes with moving values, so the grid is left to whoever computes with them.
+        carried = only_moves_values(node) and all(
+            each.factor is None and each.scale is not None and not each.scale.ndim for each in first.chain
+        )
+        for index, value in enumerate(node.inputs):
+            self._read(None if carried else (original, index), value)
+        for value, twin in zip(node.outputs, original.outputs, strict=False):
+            self._traces[value] = _Trace(twin, first.chain if carried else ())
+        return True
+
+    def _fits(self, node: ir.Node, original: ir.Node) -> bool:
+        if original in self._found.twin_nodes or original in self._found.layers:
+            return False
+        if (node.op_type, len(node.inputs)) != (original.op_type, len(original.inputs)):
+            return False
+        return not is_op(node, "Mul") or all(map(_same_constant, node.inputs, original.inputs))
+
+    def _named_like(self, value: ir.Value) -> ir.Value | None:
+        return self._named.get((value.name or "").removesuffix("_quantized"))
+
+    def _visit_stranger(self, node: ir.Node) -> None:
+        trace, y = self._trace(optional_input(node, 0)), node.outputs[0]
+        if is_op(node, *_RESHAPING_OPS):
+            self._traces[y] = trace
+        elif (
+            is_op(node, "Mul", "Div")
+            and (constant := floats_of(node.inputs[1])) is not None
+            and (constant > 0).all()
+        ):
+            factor = constant if is_op(node, "Mul") else 1 / constant
+            self._traces[y] = _Trace(
+                trace.twin, trace.chain, factor * (1 if trace.factor is None else trace.factor)
+            )
+        else:
+            self._loose += [(node, each) for each in map(self._trace, node.inputs) if each.chain]
+            self._found.unmatched += [node.name or ""] if node in self._layers else []
+            twin = self._named_like(y)
+            self._traces[y] = _Trace(twin and unveiled(twin))
+
+    def end(self, value: ir.Value, result: ir.Node) -> None:
+        while not self._trace(value).chain and (node := value.producer()) and is_op(node, "ArgMax", *_VEILS):
+            value = input_of(node, 0)
+        self._read((result, 0), value)
+
+    def finish(self) -> Matching:
+        """A node that was fused or split has no twin, but what took its place reads the same tensor."""
+        found = self._found
+        for node, trace in self._loose:
+            uses = [use for use in _uses_of(trace.twin) if use[0] not in found.twin_nodes]
+            uses = [use for use in uses if use[0].graph is (trace.twin and trace.twin.graph)]
+            found.chains |= {use: trace.chain for use in uses if not is_op(use[0], "Shape", "Size")}
+            found.unmatched += [] if uses else [node.name or ""]
+        found.unmatched = list(dict.fromkeys(found.unmatched))
+        return found
+
+
+def _reads(original: ir.Node, twins: list[ir.Value | None]) -> bool:
+    pairs = zip(twins, original.inputs, strict=True)
+    agree = [value is not None and unveiled(value) is twin for twin, value in pairs if twin is not None]
+    return bool(agree) and all(agree)
+
+
+def _same_constant(first: ir.Value | None, second: ir.Value | None) -> bool:
+    a, b = floats_of(first), floats_of(second)
+    if a is None or b is None:
+        return a is b
+    return a.size == b.size and np.allclose(a.ravel(), b.ravel(), atol=0.1 * np.abs(b).max(initial=0))

@@ -1,0 +1,133 @@
+"""Runs both models and looks at the tensors inside them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.comparison import Noise, run_session
+from quantize.data import Batch
+from quantize.diagnosis.files import QuantizedFile
+from quantize.diagnosis.histograms import Histogram
+from quantize.diagnosis.parts import Part
+from quantize.diagnosis.rescaling import Rescaling
+from quantize.diagnosis.rounding import Rounding, stored_of
+from quantize.diagnosis.switchboard import factor_before
+from quantize.heads import real_positions
+from quantize.native import open_program
+from quantize.targets.roles import after_clamps
+from rewrites.editing import keep_outputs
+from rewrites.program import Backend
+from rewrites.values import Array, find_values, input_of, is_float, is_op, name_of
+
+_FINISHING_OPS = ("QuantizeLinear", "DequantizeLinear", "Relu", "Clip")
+
+
+@dataclass(frozen=True)
+class _Probe:
+    """The tensor of the quantized file that holds a part's result, perhaps as the levels of this grid."""
+
+    name: str
+    rounding: Rounding | None
+
+    def values(self, array: Array) -> Array:
+        if self.rounding is None:
+            return array
+        scale, zero = self.rounding.for_rank(array.ndim)
+        values: Array = (array.astype(np.float32) - zero) * scale
+        return values
+
+
+def _probe_for(value: ir.Value | None, file: QuantizedFile) -> _Probe | None:
+    """After the rounding, which may stand in for a Relu. Asking for a tensor before it would undo a fusion."""
+    probe, rounding = None, None
+    while value is not None:
+        if file.has(value):
+            probe = _Probe(name_of(value), rounding)
+        readers = [node for node, index in value.uses() if index == 0 and is_op(node, *_FINISHING_OPS)]
+        if (
+            value.is_graph_output()
+            or len(readers) < len(value.uses())
+            or len({n.op_type for n in readers}) != 1
+        ):
+            break
+        if is_op(readers[0], "QuantizeLinear", "DequantizeLinear"):
+            rounding = Rounding.of(readers[0]) if is_op(readers[0], "QuantizeLinear") else None
+        value = readers[0].outputs[0]
+    return probe
+
+
+class Observer:
+    """For each part, the error that its result has gathered so far, and the histograms of what it rounds."""
+
+    def __init__(
+        self, model: ir.Model, file: QuantizedFile, parts: list[Part], rescaling: Rescaling, threads: int
+    ) -> None:
+        self._rescaling, self._noise = rescaling, Noise()
+        self._ends = {
+            part: after_clamps(part.end) for part in parts if part.end.dtype is None or is_float(part.end)
+        }
+        self._probes = {part: probe for part in self._ends if (probe := _probe_for(part.twin_end, file))}
+        self._session = file.session(
+            Backend(threads=threads).options(), (p.name for p in self._probes.values())
+        )
+        self._grids = {part: _grids_of(part) for part in parts}
+        rounded = (tensor for grids in self._grids.values() for tensor, _, _ in grids)
+        self._tensors = list(dict.fromkeys((*self._ends.values(), *rounded)))
+        copy = model.clone()
+        inner = [name_of(value) for value in self._tensors if not value.is_graph_input()]
+        keep_outputs(copy.graph, find_values(copy.graph, inner))
+        self._program = open_program(copy, Backend(threads=threads))
+
+    def exact(self, batch: Batch) -> dict[ir.Value, Array]:
+        """The float model's tensors."""
+        found = batch.inputs | self._program.run(batch.inputs)
+        return {value: found[name_of(value)] for value in self._tensors}
+
+    def observe(self, batch: Batch) -> None:
+        exact = self.exact(batch)
+        got = run_session(self._session, {probe.name for probe in self._probes.values()}, batch)
+        for part, probe in self._probes.items():
+            wanted, theirs = exact[self._ends[part]], probe.values(got[probe.name])
+            if theirs.size == wanted.size:
+                theirs = theirs.reshape(wanted.shape) / self._rescaling.of_tensor(
+                    self._ends[part], wanted.shape
+                )
+                self._noise.add(batch, {part.name: wanted}, {part.name: theirs})
+        for tensor, rounding, histogram in (each for grids in self._grids.values() for each in grids):
+            values = exact[tensor] * factor_before(rounding, tensor, exact[tensor].shape, self._rescaling)
+            real = real_positions(batch.inputs, values)
+            histogram.add(values if real is None else values[real[..., 0]][None], rounding)
+
+    def sqnr_db(self) -> dict[str, float | None]:
+        """By the name of the part."""
+        return self._noise.sqnr_db()
+
+    def histograms(self, part: Part) -> list[Histogram]:
+        return [
+            *_weight_histograms(part, self._rescaling),
+            *(histogram for _, _, histogram in self._grids[part]),
+        ]
+
+
+def _grids_of(part: Part) -> list[tuple[ir.Value, Rounding, Histogram]]:
+    grids = {
+        (input_of(node, index), rounding.steps): rounding
+        for (node, index), chain in part.chains.items()
+        for rounding in chain
+    }
+    return [
+        (x, rounding, Histogram.of_activation(name_of(x), rounding)) for (x, _), rounding in grids.items()
+    ]
+
+
+def _weight_histograms(part: Part, rescaling: Rescaling) -> Iterable[Histogram]:
+    if part.layer and part.twin_layer and (stored := part.twin_layer.stored()).scale is not None:
+        exact = part.layer.stored().values() * rescaling.weight_factors(part.layer)
+        yield Histogram.of_weight(name_of(input_of(part.node, part.layer.weight_index)), stored, exact)
+    for index, theirs in part.rounded_constants().items():
+        ours, stored = input_of(part.node, index), stored_of(theirs)
+        yield Histogram.of_weight(
+            name_of(ours), stored, stored_of(ours).values().reshape(stored.levels.shape)
+        )

@@ -1,0 +1,200 @@
+"""Finds the channels that a tool rescaled, so that this is not taken for error.
+
+Equalization multiplies a tensor's channels by s in the layers that write it, and divides by s in those that
+read it: `quantized weight = float weight * s_out / s_in`. A factor that no reader undoes is error after all.
+"""
+
+from dataclasses import dataclass, field
+
+import networkx as nx
+import numpy as np
+import onnx_ir as ir
+
+from quantize.diagnosis.layers import Layer
+from quantize.diagnosis.matching import Matching
+from quantize.diagnosis.rounding import sources_of
+from rewrites.values import Array, input_of, is_op
+
+# f(s * x) = s * f(x), for each channel. A Clip qualifies where the tool made sure that it does not act.
+_HOMOGENEOUS_OPS = (
+    *("AveragePool", "Clip", "Flatten", "GlobalAveragePool", "GlobalMaxPool", "Identity", "LeakyRelu"),
+    *("MaxPool", "Pad", "PRelu", "ReduceMean", "Relu", "Reshape", "Resize", "Squeeze"),
+)
+_ROWS, _COLUMNS = (2, 3), (1, 3)
+# Factors count if each explains this many times the residual that chance would, and some are this far from 1.
+_SIGNIFICANT, _LEAST_LOG_FACTOR = 4, 0.1
+_WIDEST_FACTOR = 1e6
+# Where no writer confirms the factors, they must explain all but this share of the residual, in this many rows.
+_UNCONFIRMED_RESIDUAL, _FEWEST_ROWS = 0.25, 8
+
+
+@dataclass(eq=False)
+class _Region:
+    """Tensors whose channels can only be rescaled together."""
+
+    tensors: set[ir.Value]
+    readers: list[Layer] = field(default_factory=list)
+    # Whether only layers write and read them.
+    closed: bool = True
+    decided: bool = False
+
+
+def _scalable_inputs(node: ir.Node) -> list[ir.Value]:
+    if is_op(node, "Add") and not any(map(sources_of, node.inputs)):
+        return [input_of(node, 0), input_of(node, 1)]
+    return [input_of(node, 0)] if is_op(node, *_HOMOGENEOUS_OPS) else []
+
+
+def _regions(graph: ir.Graph, matching: Matching) -> dict[ir.Value, _Region]:
+    layers = {
+        node: matching.layers[node] for node in matching.twin_layers if not matching.layers[node].is_table
+    }
+    ends = {layer.end for layer in layers.values()}
+    links: nx.Graph[ir.Value] = nx.Graph()
+    links.add_nodes_from([*ends, *(layer.data for layer in layers.values())])
+    links.add_edges_from((x, node.outputs[0]) for node in graph for x in _scalable_inputs(node))
+    regions = {}
+    for region in map(_Region, nx.connected_components(links)):
+        regions.update(dict.fromkeys(region.tensors, region))
+        for tensor in region.tensors:
+            writer = tensor.producer()
+            passed = tensor in ends or bool(writer and _scalable_inputs(writer))
+            taken = (
+                n in layers or is_op(n, "Shape") or tensor in _scalable_inputs(n) for n in tensor.consumers()
+            )
+            region.closed &= passed and all(taken) and not tensor.is_graph_output()
+    for layer in layers.values():
+        regions[layer.data].readers.append(layer)
+    return regions
+
+
+def _fit(got: Array, wanted: Array, axes: tuple[int, int]) -> Array:
+    """The factor for each row or column that brings `wanted` nearest to `got`."""
+    with np.errstate(all="ignore"):
+        factors = (got * wanted).sum(axes, keepdims=True) / np.square(wanted).sum(axes, keepdims=True)
+    return np.where((factors > 1 / _WIDEST_FACTOR) & (factors < _WIDEST_FACTOR), factors, np.float32(1))
+
+
+def _residual(got: Array, wanted: Array) -> float:
+    return float(np.square(got - wanted).sum(dtype=np.float64))
+
+
+def _repeated(factors: Array, count: int) -> Array:
+    """Flattening makes many features of a channel."""
+    return np.ones(count, np.float32) if count % len(factors) else factors.repeat(count // len(factors))
+
+
+class Rescaling:
+    """For each float tensor, the factors by which the quantized model has it larger."""
+
+    def __init__(self, graph: ir.Graph, matching: Matching) -> None:
+        self._matching, self._regions = matching, _regions(graph, matching)
+        # With each vector, the axis of the channels.
+        self._factors: dict[ir.Value, tuple[Array, int]] = {}
+        for node, layer in matching.layers.items():
+            if node in matching.twin_layers and not layer.is_table:
+                self._decide_input(layer)
+                self._decide_output(layer)
+
+    def of_tensor(self, tensor: ir.Value, shape: tuple[int, ...]) -> Array:
+        """Shaped to broadcast against the tensor."""
+        if tensor not in self._factors or len(shape) < 2:
+            return np.ones((), np.float32)
+        factors, axis = self._factors[tensor]
+        return _repeated(factors, shape[axis]).reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape)))
+
+    def touches(self, layer: Layer) -> bool:
+        return (
+            layer.node in self._matching.factors or layer.data in self._factors or layer.end in self._factors
+        )
+
+    def weight_factors(self, layer: Layer) -> Array:
+        """The quantized layer's weight should be the float one's times these. Zero stands for any."""
+        if layer.is_table:
+            return np.ones((), np.float32)
+        ours, theirs = (each.gain_and_bias()[0] for each in (layer, self._matching.twin_layers[layer.node]))
+        gain = np.divide(ours, theirs, out=np.zeros_like(ours), where=theirs != 0)
+        factors: Array = layer.by_row(gain * self._of_output(layer)) / layer.by_column(self._of_input(layer))
+        return factors
+
+    def bias_error(self, layer: Layer) -> Array:
+        """By how much the quantized layer's bias exceeds the float one's, in the float model's units."""
+        ours, theirs = (each.gain_and_bias()[1] for each in (layer, self._matching.twin_layers[layer.node]))
+        error: Array = theirs / self._of_output(layer) - ours
+        return error.reshape(layer.channel_shape)
+
+    def _vector(self, tensor: ir.Value, count: int) -> Array:
+        return _repeated(
+            self._factors[tensor][0] if tensor in self._factors else np.ones(1, np.float32), count
+        )
+
+    def _of_output(self, layer: Layer) -> Array:
+        return self._vector(layer.end, layer.channel_shape[0])
+
+    def _of_input(self, layer: Layer) -> Array:
+        groups, _, inputs, _ = layer.shape
+        factor = self._matching.factors.get(layer.node, np.ones(1, np.float32))
+        factors: Array = self._vector(layer.data, groups * inputs) * _repeated(
+            factor.ravel(), groups * inputs
+        )
+        return factors
+
+    def _weights(self, layer: Layer) -> tuple[Array, Array]:
+        """The quantized weight, and what is expected of it so far. Rows are brought to one size."""
+        got = self._matching.twin_layers[layer.node].stored().values()
+        sizes = np.abs(got).max(_ROWS, keepdims=True)
+        sizes[sizes == 0] = np.inf
+        return got / sizes, layer.stored().values() * (self.weight_factors(layer) / sizes)
+
+    def _set(self, tensors: set[ir.Value], factors: Array, layer: Layer) -> None:
+        self._factors.update(dict.fromkeys(tensors, (factors.ravel(), 1 if layer.is_spatial else -1)))
+
+    def _decide_input(self, layer: Layer) -> None:
+        """The factors may have been folded into a normalization."""
+        if self._regions[layer.data].closed or layer.data in self._factors or layer.data.producer() is None:
+            return
+        got, wanted = self._weights(layer)
+        factors = _fit(got, wanted, _COLUMNS)
+        decisive = _residual(got, wanted * factors) < _UNCONFIRMED_RESIDUAL * _residual(got, wanted)
+        if decisive and layer.shape[1] >= _FEWEST_ROWS and _explains(got, wanted, factors):
+            self._set({layer.data}, 1 / factors, layer)
+
+    def _decide_output(self, writer: Layer) -> None:
+        region = self._regions[writer.end]
+        if region.closed and not region.decided:
+            region.decided = True
+            got, wanted = self._weights(writer)
+            factors = _fit(got, wanted, _ROWS)
+            agreed = (
+                self._agreed(region, factors.ravel(), writer) if _explains(got, wanted, factors) else None
+            )
+            if agreed is not None:
+                self._set(region.tensors, agreed, writer)
+        if writer.tail and writer.end in self._factors:
+            self._factors[writer.node.outputs[0]] = self._factors[writer.end]
+
+    def _agreed(self, region: _Region, factors: Array, writer: Layer) -> Array | None:
+        """The factors if the readers undo them, from whichever layer has most weights to tell them by."""
+        most = writer.shape[2] * writer.shape[3]
+        for reader in region.readers:
+            groups, outputs, inputs, taps = reader.shape
+            if inputs == 1:  # Its own rows absorb any factor, so the next region has to tell.
+                if not self._regions[reader.end].closed:
+                    got, wanted = self._weights(reader)
+                    undone = wanted / reader.by_column(_repeated(factors, groups))
+                    return factors if _residual(got, undone) < _residual(got, wanted) else None
+                continue
+            got, wanted = self._weights(reader)
+            undone = wanted / reader.by_column(_repeated(factors, groups * inputs))
+            plain, undone = (each * _fit(got, each, _ROWS) for each in (wanted, undone))
+            if _residual(got, undone) >= _residual(got, plain):
+                return None
+            if groups * inputs == len(factors) and outputs * taps > most:
+                most, factors = outputs * taps, factors / _fit(got, undone, _COLUMNS).ravel()
+        return factors
+
+
+def _explains(got: Array, wanted: Array, factors: Array) -> bool:
+    before, after = _residual(got, wanted), _residual(got, wanted * factors)
+    significant = (before - after) * max(got.size - factors.size, 1) > _SIGNIFICANT * after * factors.size
+    return significant and np.abs(np.log(factors)).max() > _LEAST_LOG_FACTOR
