@@ -1,0 +1,70 @@
+"""The advice pastes, and following it helps."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import quantize
+from quantize.diagnosis.history import remember_training
+from quantize.training.options import TrainReport
+from tests.support import normal, parse
+
+NAME = 'we"ak\\ [1]*\x1b[2J\U000e0001é'
+
+
+def three_branches(loud=1.0, spike=1.0):
+    """The middle layer may be louder than the others, or read a tensor in which one unused number is huge."""
+    text = """g (float[N, 32, 1] x) => (float[N, 8, 1] y) {
+        t = Sin (x)  u = Mul (t, spike)  v = Sin (x)  k = Neg (v)
+        a = Conv (v, p)  b = Conv (u, q)  c = Conv (k, r)  y = Sum (a, b, c) }"""
+    p, q, r = normal(0, 3, 8, 32, 1)
+    q[:, 0] = 0
+    model = parse(text, p=p, q=q * loud, r=r, spike=np.float32([[spike]] + [[1]] * 31))
+    model.graph.node[5].name = NAME
+    return model, {"x": normal(1, 64, 32, 1)}
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags", "setting"),
+    [
+        ({"loud": 6}, "--weight-bits 3", "weight_bits = 8"),
+        ({"spike": 200}, "", "activation_bits = 16"),
+        ({"spike": 10}, "--activation-bits 4", "activation_bits = 8"),
+        ({"spike": 200}, "--target tensorrt --weight-bits 7", "skip = true"),
+    ],
+)
+def test_rules_from_the_terminal_paste_into_a_plan_and_help(
+    given, export, compare, run, fault, flags, setting
+):
+    given(*three_branches(**fault))
+    flags += " --calibrator minmax"
+    before = export(flags)["sqnr_db"]["y"]
+    out = run("compare float.onnx small.onnx --data data.npz")[1]
+    assert "\x1b" not in out
+    pasted = out[out.index("[[rule]]") :]
+    assert (pasted.count("[[rule]]"), pasted.splitlines()[-1].strip()) == (1, setting)
+    Path("plan.toml").write_text("version = 1\n" + pasted, encoding="utf-8")
+    assert export(f"{flags} --plan plan.toml")["sqnr_db"]["y"] > before + 8
+
+
+def test_damage_that_is_spread_gets_flags_that_help(given, export, compare):
+    model, _ = three_branches()
+    given(model, {"x": normal(2, 32, 8, scale=0.1) @ normal(1, 64, 8, 1)})
+    flags = "--weight-bits 3 --calibrator minmax"
+    before = export(flags)["sqnr_db"]["y"]
+    advice = compare()["advice"]
+    assert (advice["plan"], advice["flags"]) == ("", ["--reconstruct", "--steps", "300"])
+    trained = quantize.load("small.onnx")
+    remember_training(trained, TrainReport(500, "distill", 1, 6, True, {0: 0.5, 500: 0.2}, 500))
+    quantize.save(trained, "small.onnx")
+    assert compare()["advice"]["flags"][-2:] == ["--steps", "2000"]
+    export(" ".join([flags, *advice["flags"]]))
+    assert compare("--layer-samples 0")["sqnr_db"]["y"] > before + 3
+
+
+def test_a_good_file_needs_nothing(given, export, compare):
+    given(*three_branches())
+    export()
+    advice = compare()["advice"]
+    assert (advice["plan"], advice["flags"], "needs no change" in advice["reasons"][0]) == ("", [], True)
