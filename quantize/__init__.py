@@ -16,12 +16,17 @@ from quantize.graphs import (
 from quantize.session import Session
 from quantize.stages import calibrate, quantize_model, sensitivity, train
 from quantize.targets import Target, register_target
+from quantize.trainer import Trainer
+from quantize.training.options import StepResult, TrainOptions
 from rewrites import QuantizeError
 
 __all__ = [
     "QuantizeError",
     "Session",
+    "StepResult",
     "Target",
+    "TrainOptions",
+    "Trainer",
     "calibrate",
     "collections",
     "create_eval_graph",

@@ -93,6 +93,7 @@ class Summary:
     measured_on: str | None = None
     left_float: dict[str, str] = field(default_factory=dict)
     plan: list[PlanRow] | None = None
+    ranks: int = 1
     findings: Findings | None = None
     # The process ends with this, once the summary is printed.
     exit_status: int = 0
@@ -100,11 +101,11 @@ class Summary:
     def as_json(self) -> dict[str, Any]:
         fields = asdict(replace(self, findings=None))
         del fields["exit_status"]
-        training = fields.pop("training") or {"steps": 0, "trained_parameters": 0}
+        training = fields.pop("training") or {"steps": 0, "trained_parameters": 0, "resumed_from": 0}
         calibration, comparison = fields.pop("calibration") or {}, fields.pop("comparison") or {}
         known = {key: value for key, value in fields.items() if value is not None}
         findings = {} if self.findings is None else self.findings.as_json()
-        return known | calibration | training | comparison | findings | {"resumed_from": 0, "ranks": 1}
+        return known | calibration | training | comparison | findings
 
     def as_lines(self) -> list[tuple[str, str]]:
         """Pairs of a heading and a text."""
@@ -122,6 +123,9 @@ class Summary:
             lines += _calibration_lines(self.calibration)
         if self.training is not None:
             lines += _training_lines(self.training)
+        if self.ranks > 1:
+            sent = f", each adding {_size(self.training.bytes_per_step)} to a step" if self.training else ""
+            lines.append(("Ranks", f"{self.ranks}{sent}"))
         if self.comparison is not None:
             lines += _comparison_lines(self.comparison, self.measured_on)
         by_reason = defaultdict(list)
@@ -150,6 +154,10 @@ def _training_lines(report: TrainReport) -> list[tuple[str, str]]:
         ),
         ("", report.verdict()),
     ]
+    if report.stopped_early:
+        lines.append(("", "stopped early, as validation found no better state"))
+    if report.resumed_from:
+        lines.append(("Resumed", f"from step {report.resumed_from}"))
     if report.frozen:
         lines.append(("Frozen", f"{_some(report.frozen)}: no gradient reaches them"))
     return lines

@@ -10,12 +10,13 @@ from quantize.calibration.sensitivity import SAMPLES_TO_PROBE, Sensitivity, meas
 from quantize.data import Data, ImageOptions
 from quantize.exporting import export_in_place
 from quantize.files import finished, open_model
-from quantize.job import Job
+from quantize.job import Job, options_among
+from quantize.mpi import Communicator, ranks_of
 from quantize.options import BatchNormMode, ExportFormat, RewriteOptions
 from quantize.plan_file import with_plan_file
 from quantize.quantizer import quantizers_in
 from quantize.rewriter import rewrite
-from quantize.training.options import DEFAULT_BATCH_SIZE, Loss, Optimizer, Schedule, TrainOptions
+from quantize.training.options import DEFAULT_BATCH_SIZE, Callback, Loss, Optimizer, Schedule, TrainOptions
 from rewrites.loading import ModelSource
 from rewrites.values import name_of
 
@@ -32,6 +33,7 @@ def calibrate(
     threads: int = 0,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    communicator: "Communicator | None" = None,
 ) -> ir.Model:
     """A copy of a training graph whose ranges fit the data and the weights.
 
@@ -47,10 +49,14 @@ def calibrate(
         threads: How many threads to use; 0 is one per core.
         mean: For image files, what to subtract from each channel after dividing by 255.
         std: What to divide each channel by after that.
+        communicator: One of mpi4py's, whose ranks share the work. All must make the same call, and get the
+            same result.
     """
-    calibration = CalibrateOptions(calibrator, reconstruct, average_bits, calibration_samples, seed)
-    job = Job(open_model(graph), data, ImageOptions(mean, std), threads)
-    job.calibrate(calibration)
+    ranks = ranks_of(communicator)
+    with ranks.together():
+        calibration = CalibrateOptions(calibrator, reconstruct, average_bits, calibration_samples, seed)
+        job = Job(open_model(graph), data, ImageOptions(mean, std), threads, ranks=ranks)
+        job.calibrate(calibration)
     return finished(job.model)
 
 
@@ -65,10 +71,22 @@ def train(
     learning_rate: float | None = None,
     schedule: Schedule = "cosine",
     label_output: str | None = None,
+    micro_batch_size: int | None = None,
+    max_gradient_norm: float | None = None,
+    freeze: Sequence[str] = (),
+    teacher: ModelSource | None = None,
+    loss_graph: ModelSource | None = None,
+    validation_data: Data | None = None,
+    validate_every: int | None = None,
+    patience: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    log: str | os.PathLike[str] | None = None,
+    callbacks: Sequence[Callback] = (),
     seed: int = 0,
     threads: int = 0,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    communicator: "Communicator | None" = None,
 ) -> ir.Model:
     """A copy of a training graph in the best state that training reached on held-out samples.
 
@@ -76,20 +94,33 @@ def train(
 
     Args:
         graph: A training graph, or its file.
-        data: As for `calibrate`; so are `threads`, `mean` and `std`.
+        data: As for `calibrate`; so are `threads`, `mean`, `std` and `communicator`.
         steps: The number of updates.
-        batch_size: Samples per update, even if the model's own batch size is fixed.
+        batch_size: Samples per update, over all ranks, even if the model's own batch size is fixed.
         loss: "distill" follows the float model, "cross-entropy" the labels. The default is "both" if the
             data has labels, and else "distill".
         optimizer: "adam", or "sgd" with momentum.
         learning_rate: One rate for all parameters. By default each channel gets its own.
         schedule: "cosine", after a short warm-up, or "constant".
         label_output: The output that the labels belong to, if not the first.
+        micro_batch_size: Run at most this many samples at once, and add up their gradients. It saves memory.
+        max_gradient_norm: Scale the gradients down to this length, taken as one vector, if they are longer.
+        freeze: Patterns for the nodes and parameters that training leaves as they are.
+        teacher: A float model with the same inputs and outputs, to follow instead of the graph's float weights.
+        loss_graph: An ONNX model that computes the loss, in place of `loss`; see docs/training.md.
+        validation_data: Samples to pick the best state on. By default a tenth of `data` is held out.
+        validate_every: Steps between validations. By default there are 2 to 10 in all.
+        patience: Stop after this many validations in a row that found no better state.
+        checkpoint: A file that keeps the run's state. The same call again goes on from it.
+        log: A file that gets a line of JSON for each step.
+        callbacks: Each is called with the `StepResult` of every step. One that returns True ends training.
         seed: Decides which samples are held out, and the order of the others.
     """
-    options = TrainOptions(steps, batch_size, loss, optimizer, learning_rate, schedule, label_output, seed)
-    job = Job(open_model(graph), data, ImageOptions(mean, std), threads)
-    job.train(options)
+    given, ranks = dict(locals()), ranks_of(communicator)
+    with ranks.together():
+        options = options_among(TrainOptions, given)
+        job = Job(open_model(graph), data, ImageOptions(mean, std), threads, ranks=ranks)
+        job.train(options)
     return finished(job.model)
 
 
@@ -141,28 +172,32 @@ def quantize_model(
     learning_rate: float | None = None,
     schedule: Schedule = "cosine",
     label_output: str | None = None,
+    micro_batch_size: int | None = None,
+    max_gradient_norm: float | None = None,
+    freeze: Sequence[str] = (),
+    teacher: ModelSource | None = None,
+    loss_graph: ModelSource | None = None,
+    validation_data: Data | None = None,
+    validate_every: int | None = None,
+    patience: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    log: str | os.PathLike[str] | None = None,
+    callbacks: Sequence[Callback] = (),
     seed: int = 0,
     threads: int = 0,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    communicator: "Communicator | None" = None,
 ) -> ir.Model:
     """The export of a float model: `create_training_graph`, `calibrate`, `train` and `export` in turn.
 
     Each argument is that of its stage. With no steps it only calibrates.
     """
-    rewriting = RewriteOptions(
-        *(target, weight_bits, activation_bits, symmetric, quant_delay, freeze_bn_delay, scope, skip),
-        batch_norm=batch_norm,
-        block_size=block_size,
-        float8=float8,
-        format=format,
-    )
-    training = TrainOptions(steps, batch_size, loss, optimizer, learning_rate, schedule, label_output, seed)
-    calibration = CalibrateOptions(calibrator, reconstruct, average_bits, calibration_samples, seed)
-    job = Job(
-        rewrite(open_model(model), with_plan_file(rewriting, plan)), data, ImageOptions(mean, std), threads
-    )
-    job.check_labels(training)
-    job.calibrate(calibration)
-    job.train(training)
+    given, ranks = dict(locals()), ranks_of(communicator)
+    with ranks.together():
+        rewriting = with_plan_file(options_among(RewriteOptions, given), plan)
+        training, calibration = options_among(TrainOptions, given), options_among(CalibrateOptions, given)
+        job = Job(open_model(model), data, ImageOptions(mean, std), threads, ranks=ranks, rewriting=rewriting)
+        job.files.reads(plan)
+        job.train(training, calibration)
     return export_in_place(job.model, format)

@@ -71,14 +71,31 @@ class Bank:
     """Variables in two sets of buffers: a run reads one set and writes the other, then they swap.
 
     onnxruntime corrupts results silently if an output shares its buffer with an input. Variables that a kernel
-    updates `in_place` are no outputs, and have one buffer.
+    updates `in_place` are no outputs, and have one buffer. The float32 variables that are listed under one name
+    in `blocks` lie side by side, with zeros in any gaps.
     """
 
-    def __init__(self, initial: Mapping[str, Array], in_place: Collection[str] = ()) -> None:
-        first = {name: _aligned_copy(array) for name, array in initial.items()}
-        second = {name: array if name in in_place else _aligned_copy(array) for name, array in first.items()}
-        self.sides = [first, second]
+    def __init__(
+        self,
+        initial: Mapping[str, Array],
+        in_place: Collection[str] = (),
+        blocks: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        self.sides: list[dict[str, Array]] = [{}, {}]
+        self._blocks: list[dict[str, Array]] = [{}, {}]
+        for side, its_blocks in zip(self.sides, self._blocks, strict=True):
+            joined: dict[str, Array] = {}
+            for block, names in (blocks or {}).items():
+                its_blocks[block], views = _side_by_side([initial[name] for name in names])
+                joined.update(zip(names, views, strict=True))
+            for name, array in initial.items():
+                ready = self.sides[0].get(name) if name in in_place else joined.get(name)
+                side[name] = _aligned_copy(array) if ready is None else ready
         self.side = 0
+
+    def block(self, name: str) -> Array:
+        """The current values of a block's variables, as one vector that shares their memory."""
+        return self._blocks[self.side][name]
 
     @property
     def current(self) -> dict[str, Array]:
@@ -168,6 +185,19 @@ def _aligned_copy(array: Array) -> Array:
     copy = raw[-raw.ctypes.data % _CACHE_LINE :][: array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
+
+
+def _side_by_side(arrays: Sequence[Array]) -> tuple[Array, list[Array]]:
+    """A vector with copies of the arrays, and a view of each. The large ones start on a cache line."""
+    starts, end, line = [], 0, _CACHE_LINE // 4
+    for array in arrays:
+        starts.append(end + (-end % line if array.size > line else 0))
+        end = starts[-1] + array.size
+    vector = _aligned_copy(np.broadcast_to(np.float32(0), end))
+    views = [vector[at : at + x.size].reshape(x.shape) for at, x in zip(starts, arrays, strict=True)]
+    for view, array in zip(views, arrays, strict=True):
+        view[...] = array
+    return vector, views
 
 
 def _with_inputs(proto: onnx.ModelProto, variables: set[str]) -> onnx.ModelProto:

@@ -24,11 +24,11 @@ def data_file_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, what: str = "output") -> None:
     if path.is_dir():
-        raise QuantizeError(f"the output '{path}' is a folder; name a file")
+        raise QuantizeError(f"the {what} '{path}' is a folder; name a file")
     if path.exists() and not path.is_file():
-        raise QuantizeError(f"the output '{path}' is not a regular file; name another")
+        raise QuantizeError(f"the {what} '{path}' is not a regular file; name another")
     try:
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:

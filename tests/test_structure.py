@@ -55,5 +55,6 @@ def test_the_public_names():
         *("create_training_graph", "create_eval_graph", "calibrate", "train", "export", "quantize_model"),
         *("experimental_create_training_graph", "experimental_create_eval_graph", "sensitivity"),
         *("Target", "register_target"),
+        *("Trainer", "TrainOptions", "StepResult"),
     }
     assert all(hasattr(quantize, name) for name in quantize.__all__)

@@ -139,6 +139,7 @@ def count_histograms(
         for x, (low, high) in zip(tensors, spans, strict=True)
     ]
     counts = np.zeros((len(spans), BINS), np.int64)
-    for results in source.measure(probe, figures, "Counting values"):
+    for results in source.share().measure(probe, figures, "Counting values"):
         counts += results
+    source.ranks.add_up(counts)
     return {q: Histogram(row, *span) for q, row, span in zip(spreads, counts, spans, strict=True)}

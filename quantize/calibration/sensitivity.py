@@ -98,21 +98,21 @@ def _traces_by_channel(
     keep_outputs(probe.graph, list(squares.values()))
     backward = open_program(probe, source.backend)
 
-    rng, totals, probes = np.random.default_rng(source.seed), dict.fromkeys(squares, np.zeros(())), 0
+    rng, own = np.random.default_rng([source.seed, source.ranks.rank]), source.share()
+    totals, probes = [np.zeros(())] * len(squares), 0
     while probes < _FEWEST_PROBES:
-        for batch in source.progress.over_batches(
-            source.batches(), len(source.indices), "Probing sensitivity"
-        ):
+        count = 0
+        for batch in own.watched_batches("Probing sensitivity"):
             outputs = forward.run(batch.inputs).values()
             signs = [_scaled_signs(rng, y, real_positions(batch.inputs, y), len(heads)) for y in outputs]
             results = backward.run(
                 batch.inputs | {name_of(u): s for (_, u), s in zip(seeds, signs, strict=True)}
             )
-            totals = {
-                quantizer: totals[quantizer] + results[name_of(each)] for quantizer, each in squares.items()
-            }
-            probes += 1
-    return {quantizer: 2 * total / probes for quantizer, total in totals.items()}
+            totals = [total + results[name_of(y)] for total, y in zip(totals, squares.values(), strict=True)]
+            count += 1
+        probes += sum(source.ranks.gather(count))
+    by_weight = zip(squares, *source.ranks.gather(totals), strict=True)
+    return {quantizer: 2 * sum(parts, np.zeros(())) / probes for quantizer, *parts in by_weight}
 
 
 def _scaled_signs(rng: np.random.Generator, y: Array, real: Array | None, outputs: int) -> Array:

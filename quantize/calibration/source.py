@@ -1,5 +1,6 @@
 """The samples that calibration draws, and how it runs a graph on them."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -10,6 +11,7 @@ import onnx_ir as ir
 from quantize.data import Batch, Samples
 from quantize.native import open_program
 from quantize.progress import Progress
+from quantize.ranks import ALONE, Ranks
 from rewrites.editing import keep_outputs
 from rewrites.program import Backend
 from rewrites.topology import nodes_behind
@@ -33,6 +35,10 @@ class Source:
     seed: int
     backend: Backend
     progress: Progress
+    ranks: Ranks = ALONE
+    # It has every `stride`th batch of the indices, from the `first` on.
+    first: int = 0
+    stride: int = 1
 
     def at_most(self, limit: int) -> Self:
         return replace(
@@ -43,16 +49,41 @@ class Source:
         middle = len(self.indices) // 2
         return replace(self, indices=self.indices[:middle]), replace(self, indices=self.indices[middle:])
 
+    def share(self) -> Self:
+        """The batches of this rank, which may be none. What they show is the caller's to merge."""
+        if self.ranks.size == 1:
+            return self
+        return replace(self, ranks=ALONE, first=self.ranks.rank, stride=self.ranks.size)
+
     def batches(self) -> Iterator[Batch]:
-        return self.samples.batches(self.indices, _BATCH_SIZE)
+        batches = self.samples.batches(self.indices, _BATCH_SIZE)
+        if self.stride == 1 or not self.samples.uniform or not self.indices:
+            return itertools.islice(batches, self.first, None, self.stride)
+        # The same batches, without reading those of the other ranks. The model may fix their size.
+        size = len(next(batches).places)
+        own = [index for place, index in enumerate(self.indices) if place // size % self.stride == self.first]
+        return self.samples.batches(own, size)
+
+    def watched_batches(self, description: str) -> Iterator[Batch]:
+        total = len(self.indices)
+        self.progress.start(description, total)
+        for batch in self.batches():
+            yield batch
+            # The other ranks have come about as far.
+            done = min(batch.count * self.stride, total)
+            total -= done
+            self.progress.advance(done)
 
     def measure(self, probe: ir.Model, figures: list[ir.Value], description: str) -> Iterator[list[Array]]:
-        """For each batch, these small results of nodes that were appended to the model, which is spent."""
+        """For each batch, these small results of nodes that were appended to the model, which is spent.
+
+        The ranks take turns to compute them, and each gets all, in the order of the batches.
+        """
         _interleave(probe.graph, figures)
         program = open_program(probe, replace(self.backend, in_order=True))
-        for batch in self.progress.over_batches(self.batches(), len(self.indices), description):
-            results = program.run(batch.inputs)
-            yield [results[figure.name or ""] for figure in figures]
+        own = (program.run(batch.inputs) for batch in self.share().watched_batches(description))
+        while turn := [results for results in self.ranks.gather(next(own, None)) if results is not None]:
+            yield from ([results[figure.name or ""] for figure in figures] for results in turn)
 
 
 def _interleave(graph: ir.Graph, figures: list[ir.Value]) -> None:

@@ -1,30 +1,69 @@
 """Internal: the `onnx-qat` command."""
 
+import contextlib
+import io
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
 from quantize.cli.arguments import parse_arguments
-from quantize.cli.commands import COMMANDS
+from quantize.cli.commands import run_command
 from quantize.cli.terminal import plain_text, print_summary, watching
+from quantize.mpi import is_first_on_its_machine, launched_ranks
 from rewrites.errors import QuantizeError
 
 _BAD_INPUT = 2
-_INTERRUPTED = 130
+_INTERRUPTED, _TERMINATED = 128 + signal.SIGINT, 128 + signal.SIGTERM
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM. It leaves as Ctrl-C does, so that temporary files are removed."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    speaks = True
     try:
-        arguments = parse_arguments(argv)
-        with watching() as progress:
-            summary = COMMANDS[arguments.command](arguments, progress)
+        try:
+            ranks = launched_ranks()
+        except QuantizeError:
+            speaks = is_first_on_its_machine()
+            raise
+        speaks = ranks.leads
+        with contextlib.redirect_stdout(sys.stdout if speaks else io.StringIO()):
+            arguments = parse_arguments(argv)
+        with _raising_on_sigterm(), watching(speaks) as progress:
+            summary = run_command(arguments, progress, ranks)
     except QuantizeError as error:
-        print(f"error: {plain_text(str(error))}", file=sys.stderr)
-        return _BAD_INPUT
+        status, message = _BAD_INPUT, f"error: {plain_text(str(error))}"
     except MemoryError:
-        print("error: out of memory; use a smaller --batch-size, or a larger machine", file=sys.stderr)
-        return _BAD_INPUT
+        status = _BAD_INPUT
+        message = (
+            "error: out of memory; use a smaller --batch-size or --micro-batch-size, or a larger machine"
+        )
+    except _Terminated:
+        status, message = _TERMINATED, "terminated"
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return _INTERRUPTED
-    print_summary(summary, as_json=arguments.json)
-    return summary.exit_status
+        status, message = _INTERRUPTED, "interrupted"
+    else:
+        if speaks:
+            print_summary(summary, as_json=arguments.json)
+        return summary.exit_status
+    if speaks:
+        print(message, file=sys.stderr)
+    return status
+
+
+@contextlib.contextmanager
+def _raising_on_sigterm() -> Iterator[None]:
+    def terminate(*_: object) -> NoReturn:
+        # `timeout` sends it twice, and the second must not break off the cleaning up.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise _Terminated
+
+    is_ours = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as stack:
+        if is_ours and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, terminate))
+        yield

@@ -91,7 +91,7 @@ def _training(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=DEFAULT_BATCH_SIZE,
         metavar="N",
-        help="samples per update (%(default)s)",
+        help="samples per update, over all ranks (%(default)s)",
     )
     add("--loss", choices=get_args(Loss), help="by default 'both' with labels, and else 'distill'")
     add("--optimizer", choices=get_args(Optimizer), default="adam", help="(%(default)s)")
@@ -102,6 +102,20 @@ def _training(parser: argparse.ArgumentParser) -> None:
         help="one rate for all parameters (each channel gets its own)",
     )
     add("--schedule", choices=get_args(Schedule), default="cosine", help="of the learning rate (%(default)s)")
+    add("--teacher", type=Path, metavar="FLOAT", help="follow this float model, not the graph's own weights")
+    add("--loss-graph", type=Path, metavar="FILE", help="an ONNX model that computes the loss")
+    add("--freeze", action="append", default=[], metavar="GLOB", help="do not train these; may be repeated")
+    add("--micro-batch-size", type=int, metavar="N", help="accumulate gradients, N samples at a time")
+    add("--max-gradient-norm", type=float, metavar="X", help="clip the gradients to this length")
+
+
+def _long_runs(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("validation and long runs").add_argument
+    add("--validation-data", type=Path, metavar="DATA", help="picks the best state (a tenth of --data)")
+    add("--validate-every", type=int, metavar="N", help="steps between validations (2 to 10 in all)")
+    add("--patience", type=int, metavar="N", help="stop after N validations without a gain")
+    add("--checkpoint", type=Path, metavar="FILE", help="keep the state here; the same command resumes")
+    add("--log", type=Path, metavar="FILE", help="write a line of JSON for each step")
 
 
 # For each command: its help, its positional arguments and its groups of flags.
@@ -109,7 +123,7 @@ _COMMANDS: dict[str, tuple[str, list[str], list[_Group]]] = {
     "quantize": (
         "calibrate, train and export a float model",
         ["model"],
-        [_output, format_flags, _data, rewriting_flags, _calibration, _training],
+        [_output, format_flags, _data, rewriting_flags, _calibration, _training, _long_runs],
     ),
     "plan": (
         "show what would be quantized, and why the rest would not",
@@ -118,7 +132,7 @@ _COMMANDS: dict[str, tuple[str, list[str], list[_Group]]] = {
     ),
     "prepare": ("write a float model's training graph", ["model"], [_output, rewriting_flags]),
     "calibrate": ("set a training graph's ranges from data", ["graph"], [_output, _data, _calibration]),
-    "train": ("fine-tune a training graph", ["graph"], [_output, _data, _training]),
+    "train": ("fine-tune a training graph", ["graph"], [_output, _data, _training, _long_runs]),
     "export": ("write a training graph as a standard model", ["graph"], [_output, format_flags]),
     "compare": (
         "measure a quantized model against the float one",

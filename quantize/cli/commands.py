@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import fields
-from typing import TypeVar
+from dataclasses import replace
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -11,38 +11,42 @@ from quantize.calibration.options import CalibrateOptions
 from quantize.cli.compare import compare
 from quantize.cli.writing import bytes_of, open_for_output, write_export, write_model
 from quantize.comparison import default_session
-from quantize.data import ImageOptions, Samples
+from quantize.data import ImageOptions
 from quantize.exporting import export_in_place
 from quantize.files import open_model
-from quantize.job import Job
+from quantize.job import Job, options_among
 from quantize.options import RewriteOptions
 from quantize.plan_file import plan_as_toml, with_plan_file
 from quantize.progress import Progress
 from quantize.quantizer import quantizers_in
+from quantize.ranks import Ranks
 from quantize.record import Record
 from quantize.report import Summary, plan_rows
 from quantize.rewriter import make_plan, rewrite
 from quantize.training.options import TrainOptions
-from rewrites.loading import source_files
-from rewrites.saving import replacing
-
-_Options = TypeVar("_Options", RewriteOptions, CalibrateOptions, TrainOptions)
-
-
-def _options(kind: type[_Options], arguments: Namespace) -> _Options:
-    return kind(
-        **{field.name: getattr(arguments, field.name) for field in fields(kind) if field.name in arguments}
-    )
+from rewrites.saving import data_file_of, replacing
 
 
 def _rewriting(arguments: Namespace) -> RewriteOptions:
-    return with_plan_file(_options(RewriteOptions, arguments), arguments.plan)
+    return with_plan_file(options_among(RewriteOptions, vars(arguments)), arguments.plan)
 
 
-def _job(model: ir.Model, arguments: Namespace, progress: Progress) -> Job:
-    return Job(
-        model, arguments.data, ImageOptions(arguments.mean, arguments.std), arguments.threads, progress
-    )
+def _job(
+    path: Path,
+    arguments: Namespace,
+    progress: Progress,
+    ranks: Ranks,
+    rewriting: RewriteOptions | None = None,
+) -> Job:
+    # The other ranks may be on machines that lack the output's folder.
+    model = open_for_output(path, arguments) if ranks.leads else open_model(path)
+    images = ImageOptions(arguments.mean, arguments.std)
+    job = Job(model, arguments.data, images, arguments.threads, progress, ranks, rewriting)
+    job.files.reads(vars(arguments).get("plan"))
+    job.files.writes("output", arguments.output)
+    if arguments.external_data or data_file_of(arguments.output).is_file():
+        job.files.writes("output", data_file_of(arguments.output))
+    return job
 
 
 def _about(graph: ir.Model) -> Summary:
@@ -50,23 +54,23 @@ def _about(graph: ir.Model) -> Summary:
     return Summary(target=record.target, quantizers=count, left_float=record.left_float)
 
 
-def quantize(arguments: Namespace, progress: Progress) -> Summary:
-    exported, samples, summary = _calibrate_train_export(arguments, progress)
-    return write_export(exported, samples, arguments, summary, progress)
-
-
-def _calibrate_train_export(arguments: Namespace, progress: Progress) -> tuple[ir.Model, Samples, Summary]:
-    rewriting, training = _rewriting(arguments), _options(TrainOptions, arguments)
-    calibration = _options(CalibrateOptions, arguments)
-    model = open_for_output(arguments.model, arguments)
-    float_bytes = bytes_of(source_files(model))
-    job = _job(rewrite(model, rewriting), arguments, progress)
-    job.check_labels(training)
+def quantize(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
+    training = options_among(TrainOptions, vars(arguments))
+    calibration = options_among(CalibrateOptions, vars(arguments))
+    job = _job(arguments.model, arguments, progress, ranks, _rewriting(arguments))
     summary = _about(job.model)
-    summary.float_bytes = float_bytes
-    summary.calibration = job.calibrate(calibration)
-    summary.training = job.train(training)
-    return export_in_place(job.model, arguments.format), job.samples, summary
+    summary.float_bytes = bytes_of(job.model_files)
+    summary.training = job.train(training, calibration)
+    summary.calibration = job.calibration
+    if not ranks.leads:
+        return summary
+    if training.loss_graph is not None and not job.labels_fit(training.label_output):
+        # Under this loss, the summary passes over the labels.
+        arguments = Namespace(**vars(arguments) | {"loss": "distill"})
+    samples = job.validation if job.validation and summary.training else job.samples
+    exported = export_in_place(job.model, arguments.format)
+    del job
+    return write_export(exported, samples, arguments, summary, progress)
 
 
 def plan(arguments: Namespace, _: Progress) -> Summary:
@@ -88,19 +92,19 @@ def prepare(arguments: Namespace, _: Progress) -> Summary:
     return write_model(graph, arguments, _about(graph))
 
 
-def calibrate(arguments: Namespace, progress: Progress) -> Summary:
-    job = _job(open_for_output(arguments.graph, arguments), arguments, progress)
+def calibrate(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
+    job = _job(arguments.graph, arguments, progress, ranks)
     summary = _about(job.model)
-    summary.calibration = job.calibrate(_options(CalibrateOptions, arguments))
-    return write_model(job.model, arguments, summary)
+    summary.calibration = job.calibrate(options_among(CalibrateOptions, vars(arguments)))
+    return write_model(job.model, arguments, summary) if ranks.leads else summary
 
 
-def train(arguments: Namespace, progress: Progress) -> Summary:
-    options = _options(TrainOptions, arguments)
-    job = _job(open_for_output(arguments.graph, arguments), arguments, progress)
+def train(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
+    options = options_among(TrainOptions, vars(arguments))
+    job = _job(arguments.graph, arguments, progress, ranks)
     summary = _about(job.model)
     summary.training = job.train(options)
-    return write_model(job.model, arguments, summary)
+    return write_model(job.model, arguments, summary) if ranks.leads else summary
 
 
 def export(arguments: Namespace, _: Progress) -> Summary:
@@ -110,6 +114,15 @@ def export(arguments: Namespace, _: Progress) -> Summary:
     return write_model(exported, arguments, summary, lambda draft: default_session(draft, threads=1))
 
 
-COMMANDS: dict[str, Callable[[Namespace, Progress], Summary]] = {
-    command.__name__: command for command in (quantize, plan, prepare, calibrate, train, export, compare)
+_SHARED = {command.__name__: command for command in (quantize, calibrate, train)}
+_FOR_THE_LEADER: dict[str, Callable[[Namespace, Progress], Summary]] = {
+    command.__name__: command for command in (plan, prepare, export, compare)
 }
+
+
+def run_command(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
+    """Only the leader's summary is complete."""
+    with ranks.together():
+        if arguments.command in _SHARED:
+            return replace(_SHARED[arguments.command](arguments, progress, ranks), ranks=ranks.size)
+        return _FOR_THE_LEADER[arguments.command](arguments, progress) if ranks.leads else Summary()

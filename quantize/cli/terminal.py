@@ -40,14 +40,15 @@ class _Warnings(logging.Handler):
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[Progress]:
-    """Show our warnings meanwhile, and bars if there is a terminal."""
-    handlers = {"onnx_qat": _Warnings(logging.WARNING), "onnx_ir": logging.NullHandler()}
+def watching(speaks: bool = True) -> Iterator[Progress]:
+    """Show our warnings meanwhile, and bars if there is a terminal. Of several ranks, one `speaks`."""
+    ours = _Warnings(logging.WARNING) if speaks else logging.NullHandler()
+    handlers = {"onnx_qat": ours, "onnx_ir": logging.NullHandler()}
     with contextlib.ExitStack() as stack:
         for name, handler in handlers.items():
             logging.getLogger(name).addHandler(handler)
             stack.callback(logging.getLogger(name).removeHandler, handler)
-        if not sys.stderr.isatty():
+        if not (speaks and sys.stderr.isatty()):
             yield QUIET
             return
         bars = rich.progress.Progress(

@@ -1,15 +1,23 @@
 """The loss: what the float model and the labels want from each output, and the nodes that measure it."""
 
 import copy
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
 
 import numpy as np
 import onnx_ir as ir
 
 from quantize.data import Batch, Samples
-from quantize.heads import Head, LabelLayout, heads_of, labelled_head
-from quantize.training.options import TrainOptions
+from quantize.heads import (
+    IGNORED_LABEL,
+    PADDING_MASK,
+    Head,
+    LabelLayout,
+    heads_of,
+    labelled_head,
+    real_positions,
+)
+from quantize.training.options import TrainedLoss, TrainOptions
 from quantize.training.teacher import MASK_MAGNITUDE, Teacher
 from rewrites.builder import Builder
 from rewrites.errors import QuantizeError
@@ -23,24 +31,53 @@ _LABEL_WEIGHT = 0.1
 
 @dataclass(frozen=True)
 class LossGraph:
-    """The ends of a loss in one graph. The inputs are those that `Objective.targets` has arrays for."""
+    """The ends of a loss in one graph: the means that add up to it, and the inputs for the `targets`."""
 
-    loss: ir.Value
+    terms: list[ir.Value]
     inputs: list[str]
 
 
+class AnyObjective(Protocol):
+    kind: TrainedLoss
+    # The oldest opset that a graph may have for `add_loss`.
+    opset: int
+
+    @property
+    def teacher(self) -> Teacher | None: ...
+
+    def check(self, samples: Samples) -> None:
+        """Refuse further samples whose labels will not do."""
+
+    def targets(self, batch: Batch) -> list[Array]: ...
+
+    def weights(self, batch: Batch) -> Array:
+        """How much this batch counts in each term, if that is averaged over several."""
+
+    def add_loss(self, op: Builder) -> LossGraph:
+        """Add the mean loss of a batch to a copy of the model's graph."""
+
+
 class Objective:
+    """One of the built-in losses. Beside a loss graph it distills."""
+
     def __init__(
         self, model: ir.Model, samples: Samples, probes: list[Batch], options: TrainOptions, backend: Backend
     ) -> None:
         """`probes` are batches that show the outputs' shapes and sizes."""
-        self.kind = options.loss_for(samples.labelled)
+        self.kind: TrainedLoss = (
+            options.loss_for(samples.labelled) if options.loss_graph is None else "distill"
+        )
+        self.opset = model.opset_imports[""]
         self._heads = heads_of(model.graph)
         if not self._heads:
             raise QuantizeError("the model has no float output to train against; calibrate it without steps")
-        self._teacher = Teacher(model, self._heads, backend)
-        outputs = [self._teacher.outputs(batch) for batch in probes]
+        self.teacher = Teacher(model, self._heads, backend, options.teacher)
+        outputs = [self.teacher.outputs(batch) for batch in probes]
         self._variances = [_variance([batch[i] for batch in outputs]) for i in range(len(self._heads))]
+        self._padded = [
+            head.link != "Sigmoid" and real_positions(probes[0].inputs, y) is not None
+            for head, y in zip(self._heads, outputs[0], strict=True)
+        ]
         self._labelled: tuple[int, LabelLayout] | None = None
         head = labelled_head(self._heads, options.label_output)
         if self.kind != "distill" and head is not None and probes[0].labels is not None:
@@ -55,16 +92,41 @@ class Objective:
         plain._heads = [Head(head.name, head.value, head.value) for head in self._heads]
         return plain
 
+    def check(self, samples: Samples) -> None:
+        if self._labelled is None:
+            return
+        batch, (index, layout) = replace(next(samples.batches([0], 1)), places=()), self._labelled
+        if batch.labels is None:
+            raise QuantizeError(
+                f"the samples have no labels, which the loss '{self.kind}' needs; add them, or distill"
+            )
+        scores = np.zeros(self.teacher.shapes(batch)[index], np.float32)
+        if (
+            LabelLayout.of(self._heads[index], scores, batch.labels, samples.label_range).indexed
+            != layout.indexed
+        ):
+            raise QuantizeError(
+                "the labels are of another kind than the training data's; give all in one form"
+            )
+
     def targets(self, batch: Batch) -> list[Array]:
-        targets = [] if self.kind == "cross-entropy" else list(self._teacher.outputs(batch))
+        targets = [] if self.kind == "cross-entropy" else list(self.teacher.outputs(batch))
         if self._labelled is not None and batch.labels is not None:
             index, layout = self._labelled
-            shape = targets[index].shape if targets else self._teacher.shapes(batch)[index]
+            shape = targets[index].shape if targets else self.teacher.shapes(batch)[index]
             targets.append(layout.dense(batch.labels, shape))
         return targets
 
+    def weights(self, batch: Batch) -> Array:
+        """Its samples, less the share of them that is padding or has no label."""
+        shares = []
+        if self.kind != "cross-entropy":
+            shares += [_share(batch.inputs[PADDING_MASK] != 0) if padded else 1.0 for padded in self._padded]
+        if self._labelled is not None and batch.labels is not None:
+            shares.append(_share(batch.labels != IGNORED_LABEL))
+        return np.array([batch.count * share for share in shares])
+
     def add_loss(self, op: Builder) -> LossGraph:
-        """Add the mean loss of a batch to a copy of the model's graph."""
         logits = find_values(op.graph, [name_of(head.logits) for head in self._heads])
         logits = [z if z.dtype == ir.DataType.FLOAT else op.Cast(z, to=ir.DataType.FLOAT) for z in logits]
         terms, inputs = [], []
@@ -77,7 +139,11 @@ class Objective:
             inputs.append(op.input("labels", like=logits[index]))
             weight = _LABEL_WEIGHT if terms else 1.0
             terms.append(op.Mul(_divergence(op, logits[index], inputs[-1], layout.axis), weight))
-        return LossGraph(op.Sum(*terms), list(map(name_of, inputs)))
+        return LossGraph(terms, list(map(name_of, inputs)))
+
+
+def _share(counted: Array) -> float:
+    return int(np.count_nonzero(counted)) / max(counted.size, 1)
 
 
 def _variance(outputs: list[Array]) -> float:
@@ -101,7 +167,7 @@ def _divergence(op: Builder, logits: ir.Value, wanted: ir.Value, axis: int | Non
     logits = op.Max(logits, -MASK_MAGNITUDE)
     if axis is None:
         cross = op.Sub(op.Softplus(logits), op.Mul(wanted, logits))
-        return _mean(op, op.Add(cross, op.Add(_p_log_p(op, wanted), _p_log_p(op, op.Sub(1.0, wanted)))))
+        return mean_of(op, op.Add(cross, op.Add(_p_log_p(op, wanted), _p_log_p(op, op.Sub(1.0, wanted)))))
     terms = op.Sub(_p_log_p(op, wanted), op.Mul(wanted, op.LogSoftmax(logits, axis=axis)))
     positions = op.Max(op.reduce("ReduceSum", wanted), 1.0)
     return op.Div(op.reduce("ReduceSum", terms), positions)
@@ -111,6 +177,6 @@ def _p_log_p(op: Builder, p: ir.Value) -> ir.Value:
     return op.Mul(p, op.Log(op.Max(p, _TINY)))
 
 
-def _mean(op: Builder, x: ir.Value) -> ir.Value:
+def mean_of(op: Builder, x: ir.Value) -> ir.Value:
     """0 for an empty tensor."""
     return op.Div(op.reduce("ReduceSum", x), op.Max(op.cast(op.Size(x), like=x), 1.0))

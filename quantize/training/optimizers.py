@@ -1,7 +1,7 @@
 """The optimizer's update and its schedule, as nodes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -41,8 +41,8 @@ class State:
     in_place: set[str] = field(default_factory=set)
     receipts: list[ir.Value] = field(default_factory=list)
 
-    def bank(self) -> Bank:
-        return Bank(self.initial, self.in_place)
+    def bank(self, blocks: Mapping[str, Sequence[str]] | None = None) -> Bank:
+        return Bank(self.initial, self.in_place, blocks)
 
     def zeros(self, op: Builder, name: str, like: ir.Value | None = None) -> ir.Value:
         """A new variable. It is an input, as an initializer would only be a second copy of the zeros."""
@@ -74,6 +74,8 @@ def add_optimizer(
             op.Sub(1.0, op.Pow(op.constant(decay), step)) for decay in (_SQUARE_DECAY, _MOMENTUM)
         )
         throttle = op.Mul(throttle, op.Div(op.Sqrt(square_bias), bias))
+    if options.max_gradient_norm is not None:
+        gradients = _clipped(op, gradients, float(options.max_gradient_norm))
     for variable, gradient in gradients.items():
         pace = paces[name_of(variable)]
         if options.optimizer == "adam" and _suits_kernel(variable, pace):
@@ -88,6 +90,13 @@ def add_optimizer(
         state.update(
             op, variable, op.Div(variable, op.Exp(move)) if pace.logarithmic else op.Sub(variable, move)
         )
+
+
+def _clipped(op: Builder, gradients: Mapping[ir.Value, ir.Value], limit: float) -> dict[ir.Value, ir.Value]:
+    """All scaled by one factor, so that their length as one vector is at most the limit."""
+    norm = op.Sqrt(op.Sum(*(op.reduce("ReduceSumSquare", gradient) for gradient in gradients.values())))
+    factor = op.Div(limit, op.Max(norm, limit))
+    return {variable: op.Mul(gradient, factor) for variable, gradient in gradients.items()}
 
 
 def _suits_kernel(variable: ir.Value, pace: Pace) -> bool:

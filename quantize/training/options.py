@@ -1,14 +1,19 @@
 """The options of training, and what it reports."""
 
 import math
-from dataclasses import dataclass, field
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from typing import Literal, get_args
 
+from quantize.data import Data
 from quantize.options import check_choice, check_count
 from rewrites.errors import QuantizeError
+from rewrites.loading import ModelSource
 
 Loss = Literal["distill", "cross-entropy", "both"]
+TrainedLoss = Loss | Literal["custom"]
 Optimizer = Literal["adam", "sgd"]
 Schedule = Literal["cosine", "constant"]
 
@@ -16,8 +21,28 @@ DEFAULT_BATCH_SIZE = 64
 
 
 @dataclass(frozen=True)
+class StepResult:
+    """What a step of training gives, to a `Trainer`'s caller, to callbacks and to the log.
+
+    Attributes:
+        step: Its number. The first is 1.
+        loss: That of its batch, from before the update.
+        validation_loss: That of the held-out samples after the update, if this step was validated.
+        seconds: How long it took, with any validation.
+    """
+
+    step: int
+    loss: float
+    validation_loss: float | None
+    seconds: float
+
+
+Callback = Callable[[StepResult], object]
+
+
+@dataclass(frozen=True)
 class TrainOptions:
-    """`quantize.train` documents each of them."""
+    """How a `Trainer` trains. Each field is the argument of `quantize.train` with that name."""
 
     steps: int
     batch_size: int = DEFAULT_BATCH_SIZE
@@ -27,11 +52,32 @@ class TrainOptions:
     schedule: Schedule = "cosine"
     label_output: str | None = None
     seed: int = 0
+    _: KW_ONLY
+    micro_batch_size: int | None = None
+    max_gradient_norm: float | None = None
+    freeze: Sequence[str] = ()
+    validate_every: int | None = None
+    patience: int | None = None
+    # A checkpoint must agree on the fields above, and on the content of these three.
+    teacher: ModelSource | None = field(default=None, compare=False)
+    loss_graph: ModelSource | None = field(default=None, compare=False)
+    validation_data: Data | None = field(default=None, compare=False)
+    # These have no bearing on what a step does.
+    checkpoint: str | os.PathLike[str] | None = field(default=None, compare=False)
+    log: str | os.PathLike[str] | None = field(default=None, compare=False)
+    callbacks: Sequence[Callback] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         check_count("the number of steps", self.steps, 0)
         check_count("the batch size", self.batch_size, 1)
         check_count("the seed", self.seed, 0)
+        for label, count in (
+            ("the micro-batch size", self.micro_batch_size),
+            ("the number of steps between validations", self.validate_every),
+            ("the patience", self.patience),
+        ):
+            if count is not None:
+                check_count(label, count, 1)
         check_choice("the loss", self.loss or "distill", get_args(Loss))
         check_choice("the optimizer", self.optimizer, get_args(Optimizer))
         check_choice("the schedule", self.schedule, get_args(Schedule))
@@ -39,6 +85,29 @@ class TrainOptions:
         if rate is not None and not (isinstance(rate, Real) and 0 <= rate < math.inf):
             raise QuantizeError(
                 f"the learning rate is {rate!r}; pass a positive number, or none to have it chosen"
+            )
+        norm = self.max_gradient_norm
+        if norm is not None and not (isinstance(norm, Real) and 1e-30 < norm < 1e30):
+            raise QuantizeError(f"the greatest gradient norm is {norm!r}; pass a positive number, such as 1")
+        self._check_additions()
+
+    def _check_additions(self) -> None:
+        if isinstance(self.freeze, str):
+            object.__setattr__(self, "freeze", (self.freeze,))
+        if not isinstance(self.freeze, Sequence) or not all(isinstance(each, str) for each in self.freeze):
+            raise QuantizeError(f"freeze is {self.freeze!r}; pass a list of patterns")
+        if not isinstance(self.callbacks, Sequence) or not all(map(callable, self.callbacks)):
+            raise QuantizeError(f"callbacks is {self.callbacks!r}; pass a list of functions")
+        for label, path in (("checkpoint", self.checkpoint), ("log", self.log)):
+            if path is not None and not isinstance(path, str | os.PathLike):
+                raise QuantizeError(f"the {label} is {path!r}; pass the path of a file")
+        if self.loss is not None and self.loss_graph is not None:
+            raise QuantizeError(
+                f"a loss graph takes the place of the loss '{self.loss}'; give only one of them"
+            )
+        if self.loss == "cross-entropy" and self.teacher is not None:
+            raise QuantizeError(
+                "the loss 'cross-entropy' has no use for a teacher; choose 'distill' or 'both'"
             )
 
     def loss_for(self, labelled: bool) -> Loss:
@@ -51,8 +120,9 @@ class TrainOptions:
 
 @dataclass
 class TrainReport:
+    # Those taken, including those before a checkpoint.
     steps: int
-    loss: Loss
+    loss: TrainedLoss
     # The numbers that the optimizer moved, without the ranges.
     trained_parameters: int
     # How many samples picked the best state, and whether they were kept out of training.
@@ -64,6 +134,11 @@ class TrainReport:
     # The parameters that no gradient reaches, and the nodes that are to blame.
     frozen: list[str] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)
+    # Whether patience or a callback ended it, and the step of the checkpoint that it started from.
+    stopped_early: bool = False
+    resumed_from: int = 0
+    # The gradients and observed ranges that each rank hands to MPI in a step. 0 for one rank.
+    bytes_per_step: int = 0
 
     def verdict(self) -> str:
         judges = f"{self.judged_samples} held-out samples"

@@ -22,8 +22,11 @@ class Split:
     seed: int
 
     @classmethod
-    def of(cls, count: int, seed: int) -> Self:
+    def of(cls, count: int, seed: int, others: int | None = None) -> Self:
+        """If so many `others` are given to judge on, `judging` numbers those, and all of `count` train."""
         order = np.random.default_rng(seed).permutation(count)
+        if others is not None:
+            return cls(order, list(range(others)), held_out=True, seed=seed)
         held = min(count // _HELD_OUT_SHARE, _MOST_HELD_OUT)
         if held < _FEWEST_HELD_OUT:
             return cls(order, list(range(count)), held_out=False, seed=seed)

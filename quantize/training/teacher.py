@@ -9,12 +9,13 @@ from quantize.data import Batch
 from quantize.heads import Head, real_positions
 from quantize.modes import float_model
 from quantize.native import open_program
+from quantize.training.memory import Memory
+from quantize.training.other_teacher import other_teacher
+from rewrites.loading import ModelSource
 from rewrites.program import Backend, RunError
 from rewrites.values import Array
 
 CACHE_BYTES = 256 << 20
-# What Python needs to keep one small array.
-_OVERHEAD_BYTES = 256
 # With these, the sizes of the outputs may depend on more than the sizes of the inputs.
 _SIZED_BY_CONTENT = ("Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Unique")
 # Larger numbers in an output are masks, not results.
@@ -22,12 +23,23 @@ MASK_MAGNITUDE = 1e8
 
 
 class Teacher:
-    def __init__(self, model: ir.Model, heads: Sequence[Head], backend: Backend) -> None:
-        self._heads = heads
-        teacher = float_model(model, original=True, outputs=[head.value for head in heads])
+    """The graph's own float weights teach, unless an `other` model is given."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        heads: Sequence[Head],
+        backend: Backend,
+        other: ModelSource | None = None,
+        marks_padding: bool = True,
+    ) -> None:
+        self._heads, self._marks_padding = heads, marks_padding
+        if other is None:
+            teacher = float_model(model, original=True, outputs=[head.value for head in heads])
+        else:
+            teacher = other_teacher(other, model, heads)
         self._program = open_program(teacher, backend)
-        self._cache: dict[Hashable, list[Array]] = {}
-        self._room = CACHE_BYTES
+        self.memory = Memory(CACHE_BYTES)
         # Whether each row of every output depends on its own sample alone. A batch that can tell decides.
         self._separable: bool | None = None
         self._shapes: dict[Hashable, list[tuple[int, ...]]] = {}
@@ -37,21 +49,21 @@ class Teacher:
 
     def outputs(self, batch: Batch) -> list[Array]:
         """One per head. Padding gets the value that the loss passes over."""
-        rows = batch.places
-        if len(rows) == 1 and rows in self._cache:
-            return self._cache[rows]
-        if self._separable and rows and all((row,) in self._cache for row in rows):
-            per_head = list(zip(*(self._cache[row,] for row in rows), strict=True))
+        rows, known = batch.places, self.memory.outputs
+        if len(rows) == 1 and rows[0] in known:
+            return known[rows[0]]
+        if self._separable and rows and all(row in known for row in rows):
+            per_head = list(zip(*(known[row] for row in rows), strict=True))
             if all(part.shape == parts[0].shape for parts in per_head for part in parts):
                 return [np.concatenate(parts) for parts in per_head]
         outputs = self._run(batch.inputs)
         if len(rows) == 1:
-            self._keep(rows, outputs)
+            self.memory.keep(rows[0], outputs)
         elif len(set(rows)) > 1:
             if self._separable is None:
                 self._separable = self._separates(batch, outputs)
             for index, row in enumerate(rows if self._separable else ()):
-                self._keep((row,), [y[index : index + 1] for y in outputs])
+                self.memory.keep(row, [y[index : index + 1] for y in outputs])
         return outputs
 
     def shapes(self, batch: Batch) -> list[tuple[int, ...]]:
@@ -63,16 +75,10 @@ class Teacher:
 
     def _run(self, inputs: dict[str, Array]) -> list[Array]:
         outputs = [y.astype(np.float32, copy=False) for y in self._program.run(inputs).values()]
-        for head, y in zip(self._heads, outputs, strict=True):
+        for head, y in zip(self._heads, outputs, strict=True) if self._marks_padding else ():
             if head.link != "Sigmoid" and (real := real_positions(inputs, y)) is not None:
                 np.copyto(y, 0.0 if head.link == "Softmax" else -np.inf, where=~real)
         return outputs
-
-    def _keep(self, key: Hashable, outputs: list[Array]) -> None:
-        size = sum(y.nbytes + _OVERHEAD_BYTES for y in outputs)
-        if key not in self._cache and size <= self._room:
-            self._cache[key] = [y.copy() for y in outputs]
-            self._room -= size
 
     def _separates(self, batch: Batch, outputs: list[Array]) -> bool:
         """Whether the outputs follow when samples move, repeat and drop out."""

@@ -63,6 +63,17 @@ def test_the_stages_give_the_same_file_as_the_whole(summary):
     np.testing.assert_equal(initializers("staged.onnx"), initializers("out.onnx"))
 
 
+def test_a_loss_graph_may_take_labels_that_are_no_classes(summary):
+    text = "g (float[N, 5] logits, float[N, 5] labels) => (float[N, 5] l) { d = Sub (logits, labels) l = Abs (d) }"
+    onnx.save(parse(text), "loss.onnx")
+    for name, count in (("data.npz", 20), ("other.npz", 9)):
+        np.savez(name, **images(count), labels=normal(0, count, 5))
+    flags = "--loss-graph loss.onnx --validation-data other.npz --freeze stem/* --freeze block/*"
+    report = summary(f"{QUANTIZE} --calibrator minmax --steps 2 --micro-batch-size 9 {flags}")
+    assert (report["loss"], report["trained_parameters"], report["frozen"]) == ("custom", 5 * 8 + 5, [])
+    assert (report["judged_samples"], report["samples"], report["accuracy"]) == (9, 9, None)
+
+
 def test_compare_measures_the_files(summary):
     summary(f"{QUANTIZE} --weight-bits 2")
     report = summary("compare model.onnx out.onnx --data data.npz")
@@ -151,6 +162,19 @@ def write_bad_inputs():
         (f"{QUANTIZE} --skip haed/gemm", "did you mean 'head/gemm'"),
         (f"{QUANTIZE} --label-output logit", "did you mean 'logits'"),
         (f"{QUANTIZE} --steps 20 --learning-rate 1e30", "not finite at step"),
+        (f"{QUANTIZE} --steps 1 --checkpoint model.onnx", "checkpoint would replace the input"),
+        (f"{QUANTIZE} --steps 1 --checkpoint link.onnx", "checkpoint would replace the input"),
+        (f"{QUANTIZE} --steps 1 --checkpoint data.npz", "checkpoint would replace the input"),
+        (f"{QUANTIZE} --steps 1 --checkpoint ./out.onnx", "checkpoint would replace the output"),
+        (f"{QUANTIZE} --steps 1 --checkpoint out.onnx.data --external-data", "would replace the output"),
+        (f"{QUANTIZE} --steps 1 --checkpoint nan.npz", "not a checkpoint"),
+        (f"{QUANTIZE} --steps 1 --checkpoint empty.onnx", "damaged"),
+        (f"{QUANTIZE} --steps 1 --checkpoint nowhere/run", "cannot write"),
+        (f"{QUANTIZE} --steps 1 --checkpoint .", "checkpoint '.' is a folder"),
+        (f"{QUANTIZE} --steps 1 --checkpoint run --log run", "log would replace the checkpoint"),
+        (f"{QUANTIZE} --steps 1 --log nan.npz", "not a training log"),
+        (f"{QUANTIZE} --steps 1 --teacher bare.onnx", "the teacher has the outputs"),
+        ("quantize model.onnx --data data.npz --teacher bare.onnx -o bare.onnx", "replace the input"),
         ("calibrate model.onnx --data data.npz -o out.onnx", "onnx-qat prepare"),
         ("export model.onnx -o out.onnx", "onnx-qat prepare"),
         ("compare model.onnx bare.onnx --data data.npz", "other inputs or outputs"),

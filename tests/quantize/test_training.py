@@ -10,12 +10,7 @@ from quantize.job import Job
 from quantize.training.options import TrainOptions
 from quantize.training.split import Split
 from tests.support import as_proto, images, initializers, normal, parse, run_plain, small_cnn, sqnr_db
-
-
-def calibrated(model, data, **options):
-    """Without calibration's own corrections, so that the gain is training's alone."""
-    graph = quantize.create_training_graph(model, **({"weight_bits": 3} | options))
-    return quantize.calibrate(graph, data, calibrator="mse")
+from tests.training_support import calibrated, two_layers, vectors
 
 
 def report_of(graph, data, **options):
@@ -28,21 +23,6 @@ def gain_db(model, before, after, data):
         sqnr_db(wanted, run_plain(quantize.export(graph), data)[-1]) for graph in (before, after)
     )
     return later - earlier
-
-
-def two_layers(ending="y = Identity (z)", output="float[N, 6] y"):
-    return parse(
-        f"g (float[N, 12] x) => ({output}) {{ a = Gemm (x, w, b) r = Relu (a) z = Gemm (r, v, c) {ending} }}",
-        w=normal(0, 12, 24, scale=0.3),
-        b=normal(1, 24, scale=0.1),
-        v=normal(2, 24, 6, scale=0.4),
-        c=normal(3, 6, scale=0.1),
-    )
-
-
-def vectors(count, seed=0):
-    """Inputs near a plane, so that weights can make up for each other's rounding."""
-    return {"x": normal(seed, count, 3) @ normal(99, 3, 12) + normal(seed + 50, count, 12, scale=0.05)}
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])

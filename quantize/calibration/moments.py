@@ -1,0 +1,101 @@
+"""What a layer's correction needs to know of its inputs, as sums that batches and ranks add to."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from quantize.ranks import Ranks
+from rewrites.values import Array
+
+# Covariances are pulled towards their diagonal, and the more so, the fewer rows there are for each input.
+_DAMPING, _DAMPING_PER_SHORTAGE = 0.003, 0.5
+
+
+class Moments:
+    """Sums over rows: of a layer's inputs, and of the error that those inputs alone put into its outputs."""
+
+    def __init__(self, weights: Array, runs: list[slice], refits: bool) -> None:
+        self.weights, self.runs, self.count = weights, runs, 0
+        groups, outputs, inputs = weights.shape
+        self._inputs, self._exact_inputs = np.zeros((groups, inputs)), np.zeros((groups, inputs))
+        self._products = [np.zeros((groups, *[len(range(inputs)[run])] * 2), np.float32) for run in runs]
+        self._cross = np.zeros((groups, inputs, outputs), np.float32) if refits else None
+        self._origin: Array | None = None
+
+    def add(self, exact: Array, rounded: Array) -> None:
+        """Both are [groups, rows, inputs]."""
+        self.count += rounded.shape[1]
+        self._inputs += rounded.sum(axis=1, dtype=np.float64)
+        self._exact_inputs += exact.sum(axis=1, dtype=np.float64)
+        # Products around a rough mean lose no precision to a large one.
+        self._origin = rounded.mean(axis=1) if self._origin is None else self._origin
+        centred = rounded - self._origin[:, None]
+        for run, products in zip(self.runs, self._products, strict=True):
+            products += centred[..., run].mT @ centred[..., run]
+        if self._cross is not None:
+            self._cross += centred.mT @ ((exact - rounded) @ self.weights.mT)
+
+    def merge(self, ranks: Ranks) -> None:
+        """Take in the rows of the other ranks."""
+        if ranks.size == 1:
+            return
+        own_count, own_inputs, own_errors = self.count, self._inputs, self._exact_inputs - self._inputs
+        counts, inputs, exact_inputs = zip(
+            *ranks.gather((self.count, self._inputs, self._exact_inputs)), strict=True
+        )
+        self.count, self._inputs, self._exact_inputs = sum(counts), np.sum(inputs, 0), np.sum(exact_inputs, 0)
+        origin = (self._inputs / max(self.count, 1)).astype(np.float32)
+        if self._origin is not None:
+            # With c = x - own origin and d = own origin - origin: sum (c + d)(c + d)' = sum cc' + hd' + dh'.
+            shift = self._origin - origin
+            half = (own_inputs - own_count * (self._origin - shift.astype(np.float64) / 2)).astype(np.float32)
+            for run, products in zip(self.runs, self._products, strict=True):
+                pair = np.stack([half[:, run], shift[:, run]], axis=1)
+                products += pair.mT @ pair[:, ::-1].copy()
+            if self._cross is not None:
+                self._cross += _outer(shift, times(self.weights, own_errors))
+        self._origin = origin
+        for products in self._products if self._cross is None else (*self._products, self._cross):
+            ranks.add_up(products)
+
+    @property
+    def mean_input(self) -> Array:
+        return self._inputs / self.count
+
+    @property
+    def mean_exact_output(self) -> Array:
+        return times(self.weights, self._exact_inputs / self.count)
+
+    def covariances(self, centred: bool) -> Iterator[Array]:
+        """One for each run, damped. Without a bias to take the mean, that counts as well."""
+        mean, offset = self.mean_input, self.mean_input - self._origin
+        for run, products in zip(self.runs, self._products, strict=True):
+            covariance = products / self.count - _outer(offset[:, run], offset[:, run])
+            if not centred:
+                covariance += _outer(mean[:, run], mean[:, run])
+            diagonal = np.einsum("gkk->gk", covariance)
+            typical = diagonal.mean(axis=1, keepdims=True)
+            share = _DAMPING + _DAMPING_PER_SHORTAGE * diagonal.shape[1] / self.count
+            diagonal += np.where(typical > 0, share * typical, 1)
+            yield covariance
+
+    def refitted(self, covariance: Array, centred: bool) -> Array:
+        """The weights that best turn the rounded inputs into the exact outputs."""
+        if self._cross is None:
+            return self.weights
+        mean_error = self.mean_exact_output - times(self.weights, self.mean_input)
+        cross = self._cross / self.count - _outer(self.mean_input - self._origin, mean_error)
+        if not centred:
+            cross += _outer(self.mean_input, mean_error)
+        fitted: Array = self.weights + np.linalg.solve(covariance, cross).mT.astype(np.float32)
+        return fitted
+
+
+def _outer(left: Array, right: Array) -> Array:
+    product: Array = left[:, :, None] * right[:, None, :]
+    return product
+
+
+def times(matrices: Array, vectors: Array) -> Array:
+    product: Array = (matrices @ vectors.astype(np.float32)[..., None])[..., 0]
+    return product

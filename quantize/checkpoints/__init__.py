@@ -1,0 +1,1 @@
+"""Internal: what lets a run stop at any moment and go on later."""

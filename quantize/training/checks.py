@@ -1,0 +1,76 @@
+"""Refuses what training could not use, before calibration has taken its time."""
+
+import onnx_ir as ir
+
+from quantize.data import Batch, Samples
+from quantize.heads import LabelLayout, heads_of, labelled_head
+from quantize.modes import float_model
+from quantize.native import open_program
+from quantize.training.custom_loss import CustomObjective
+from quantize.training.freezing import frozen_variables
+from quantize.training.judge import Judge
+from quantize.training.options import TrainOptions
+from quantize.training.other_teacher import REMEDY
+from quantize.training.teacher import Teacher
+from rewrites.errors import QuantizeError
+from rewrites.program import Backend, RunError
+
+
+def check_labels(model: ir.Model, samples: Samples, label_output: str | None, backend: Backend) -> None:
+    head = labelled_head(heads_of(model.graph), label_output)
+    if head is not None and samples.labelled:
+        batch = next(samples.batches([0], 1))
+        probe = open_program(float_model(model, original=False, outputs=[head.value]), backend)
+        (scores,) = probe.run(batch.inputs).values()
+        assert batch.labels is not None
+        LabelLayout.of(head, scores, batch.labels, samples.label_range)
+
+
+def check_training(
+    model: ir.Model, data: tuple[Samples, Samples | None], options: TrainOptions, backend: Backend
+) -> None:
+    samples, validation = data
+    labelled_head(heads_of(model.graph), options.label_output)
+    frozen_variables(model, options.freeze)
+    if options.teacher is not None:
+        _check_teacher(model, _some_of(samples), options, backend)
+    for each in (samples,) if validation is None else (samples, validation):
+        if options.loss_graph is not None:
+            _check_loss_graph(model, each, options, backend)
+        elif (loss := options.loss_for(samples.labelled)) != "distill":
+            if not each.labelled:
+                raise QuantizeError(
+                    f"the loss '{loss}' needs labels in the validation data; add them, or distill"
+                )
+            check_labels(model, each, options.label_output, backend)
+
+
+def _some_of(samples: Samples) -> Batch:
+    """More than one, which shows a batch size that is fixed where it should not be."""
+    return next(samples.batches([0, 0, 0], 3))
+
+
+def _check_teacher(model: ir.Model, batch: Batch, options: TrainOptions, backend: Backend) -> None:
+    if not (heads := heads_of(model.graph)):
+        return
+    own = Teacher(model, heads, backend).outputs(batch)
+    try:
+        taught = Teacher(model, heads, backend, options.teacher).outputs(batch)
+    except RunError as error:
+        raise QuantizeError(f"the teacher fails on the data ({error}); {REMEDY}") from error
+    for head, ours, theirs in zip(heads, own, taught, strict=True):
+        if ours.shape != theirs.shape:
+            raise QuantizeError(
+                f"'{head.name}' has the shape {list(theirs.shape)} in the teacher, and {list(ours.shape)} in the "
+                f"model; {REMEDY}"
+            )
+
+
+def _check_loss_graph(model: ir.Model, samples: Samples, options: TrainOptions, backend: Backend) -> None:
+    objective = CustomObjective(model, samples, options, backend)
+    try:
+        Judge(model, objective, backend, ()).loss_on([_some_of(samples)])
+    except RunError as error:
+        raise QuantizeError(
+            f"the loss graph fails on the data ({error}); check the shapes of its inputs, and leave the batch size open"
+        ) from error

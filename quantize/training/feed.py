@@ -1,0 +1,61 @@
+"""The batches that this rank trains and judges on."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from quantize.data import Batch, Samples
+from quantize.ranks import Ranks
+from quantize.training.options import TrainOptions
+from quantize.training.split import Split
+
+_PROBE_SAMPLES = 32
+
+
+class Feed:
+    def __init__(
+        self, samples: Samples, validation: Samples | None, split: Split, options: TrainOptions, ranks: Ranks
+    ) -> None:
+        self.samples, self.split = samples, split
+        self._validation, self._ranks, self._batch_size = validation, ranks, options.batch_size
+        # How many samples go through the model at once, unless it fixes that.
+        self._part_size = options.micro_batch_size or options.batch_size
+        self._unit = len(next(samples.batches([0], 1)).places)
+        self._order = split.batches(options.batch_size)
+
+    def probes(self) -> list[Batch]:
+        """The same few samples on every rank."""
+        return list(self._in_parts(self.samples, self.split.training[:_PROBE_SAMPLES].tolist()))
+
+    def skip(self, steps: int) -> None:
+        for _ in range(steps):
+            next(self._order)
+
+    def first(self) -> list[Batch]:
+        return self._parts(next(self.split.batches(self._batch_size)))
+
+    def following(self) -> list[Batch]:
+        """This rank's share of the next batch, in parts."""
+        return self._parts(next(self._order))
+
+    def _parts(self, indices: list[int]) -> list[Batch]:
+        return list(self.samples.batches(self._ranks.share_of(indices, self._unit), self._part_size))
+
+    def in_place_of_following(self, batch: Samples) -> list[Batch]:
+        """A caller's own batch. Its rows have no places, so the teacher remembers nothing of them."""
+        self.skip(1)
+        return [replace(part, places=()) for part in batch.batches(range(len(batch)), self._part_size)]
+
+    def judging(self) -> Iterator[Batch]:
+        own = list(self._ranks.share_of(self.split.judging, self._unit))
+        if self._validation is None:
+            return self._in_parts(self.samples, own)
+        # Negative tables keep them apart from the training samples in the teacher's memory.
+        return (
+            replace(batch, places=tuple((~table, row) for table, row in batch.places))
+            for batch in self._in_parts(self._validation, own)
+        )
+
+    def _in_parts(self, samples: Samples, indices: list[int]) -> Iterator[Batch]:
+        """None is larger than those that a rank trains on."""
+        return samples.batches(indices, min(self._part_size, math.ceil(self._batch_size / self._ranks.size)))

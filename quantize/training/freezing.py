@@ -1,0 +1,67 @@
+"""Which variables belong to the layers that the user froze."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+import onnx_ir as ir
+
+from quantize.modes import float_model
+from quantize.quantizer import quantizers_in
+from quantize.record import TRAINABLE_VARIABLES, Record
+from quantize.selection import Selector
+from rewrites.errors import QuantizeError
+from rewrites.layers import added_bias
+from rewrites.topology import reads
+from rewrites.values import name_of, required_inputs
+
+
+def frozen_variables(model: ir.Model, patterns: Sequence[str]) -> set[str]:
+    """The matching parameters and those of matching nodes, with the ranges of these and of the nodes' outputs."""
+    if not patterns:
+        return set()
+    graph = float_model(model, original=False).graph
+    parameters = set(Record.of(model.graph).collection(TRAINABLE_VARIABLES))
+    selector, sources = Selector(graph), _sources_of_constants(graph)
+    ranges: dict[str | None, set[str]] = {}
+    for quantizer in quantizers_in(model.graph):
+        maker = quantizer.x.producer()
+        for owner in sources.get(name_of(quantizer.x)) or [None if maker is None else maker.name]:
+            ranges.setdefault(owner, set()).update(map(name_of, quantizer.variables.values()))
+    frozen: set[str] = set()
+    for pattern in patterns:
+        named = {pattern} & parameters or {name for name in parameters if fnmatchcase(name, pattern)}
+        try:
+            nodes = _with_bias_additions(selector.matching(pattern))
+        except QuantizeError:
+            if not named:
+                raise
+            nodes = []
+        operands = [name_of(value) for node in nodes for value in reads(node) if value is not None]
+        named |= parameters & {source for name in operands for source in sources.get(name, ())}
+        found = named.union(*(ranges.get(owner, ()) for owner in (*named, *(node.name for node in nodes))))
+        if not found:
+            raise QuantizeError(
+                f"the pattern '{pattern}' matches nothing that trains; name a layer or a weight"
+            )
+        frozen |= found
+    return frozen
+
+
+def _with_bias_additions(nodes: list[ir.Node]) -> list[ir.Node]:
+    """The bias of a MatMul is in the Add after it."""
+    readers = (reader for node in nodes for reader in node.outputs[0].consumers())
+    return nodes + [reader for reader in readers if added_bias(reader) is not None]
+
+
+def _sources_of_constants(graph: ir.Graph) -> dict[str, set[str]]:
+    """For each value that depends on no input, such as a transposed weight, the initializers behind it."""
+    sources = {name: {name} for name in graph.initializers}
+    varying = set(required_inputs(graph))
+    for node in graph:
+        operands = [value for value in reads(node) if value is not None]
+        if varying.isdisjoint(operands):
+            behind = {source for value in operands for source in sources.get(name_of(value), ())}
+            sources |= {value.name or "": behind for value in node.outputs}
+        else:
+            varying.update(node.outputs)
+    return sources

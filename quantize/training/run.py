@@ -1,0 +1,221 @@
+"""Training as a state that steps change: the variables, the losses so far and the best state among them."""
+
+import copy
+import logging
+import math
+import time
+from collections.abc import Container
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.data import Batch, Samples
+from quantize.quantizer import quantizers_in
+from quantize.ranks import Ranks
+from quantize.record import GLOBAL_VARIABLES, TRAINABLE_VARIABLES, Record, editing_record
+from quantize.training.custom_loss import CustomObjective
+from quantize.training.feed import Feed
+from quantize.training.freezing import frozen_variables
+from quantize.training.judge import Judge
+from quantize.training.objective import AnyObjective, Objective
+from quantize.training.options import StepResult, TrainOptions, TrainReport
+from quantize.training.paces import choose_paces
+from quantize.training.split import Split
+from quantize.training.step import Step
+from quantize.weight_ranges import refresh_weight_ranges
+from rewrites.builder import Builder
+from rewrites.errors import QuantizeError
+from rewrites.program import Backend, RunError
+from rewrites.values import Array, assign, name_of
+
+logger = logging.getLogger("onnx_qat")
+
+_FEWEST_JUDGEMENTS, _MOST_JUDGEMENTS = 2, 10
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that a run has beside its graph and its options. The step is also the position in the data."""
+
+    step: int
+    best_step: int
+    losses: dict[int, float]
+    variables: dict[str, Array]
+    best: dict[str, Array]
+    split: dict[str, Array]
+    taught: dict[str, Array]
+
+
+class Run:
+    """It leaves the calibrated graph as it is. All ranks hold the same state after each step."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        data: tuple[Samples, Samples | None],
+        options: TrainOptions,
+        backend: Backend,
+        ranks: Ranks,
+        saved: Snapshot | None = None,
+    ) -> None:
+        """`data` are the samples, and those to validate on if they are given apart."""
+        self.model, self.options, self._backend, self._ranks = model, options, backend, ranks
+        samples, validation = data
+        split = Split.of(len(samples), options.seed, None if validation is None else len(validation))
+        if saved is not None:
+            split = Split(
+                saved.split["training"], saved.split["judging"].tolist(), split.held_out, split.seed
+            )
+        self._feed = Feed(samples, validation, split, options, ranks)
+        self._choose_objective_and_paces(samples)
+        if validation is not None:
+            self.check(validation)
+        parts = self._feed.first()
+        self._open(parts[0], samples.uniform and len({len(part.places) for part in parts}) == 1)
+        self.report = self._first_report(split)
+        self._judged = _steps_to_judge(options, len(split.judging))
+        self._best: dict[str, Array] = {}
+        if saved is None:
+            self.report.losses[0] = self.validation_loss()
+        else:
+            self._resume(saved)
+
+    def _choose_objective_and_paces(self, samples: Samples) -> None:
+        model, options, probes = self.model, self.options, self._feed.probes()
+        plain = Objective(model, samples, probes, options, self._backend)
+        # How far the quantized outputs are from the float ones, relative to their spread.
+        error = Judge(model, plain.as_squared_error(), self._backend, ()).loss_on(probes)
+        paces = choose_paces(
+            model.graph, math.sqrt(_finite(self._ranks.broadcast(error), 0)), options.learning_rate
+        )
+        self._frozen = frozen_variables(model, options.freeze)
+        self._paces = {name: pace for name, pace in paces.items() if name not in self._frozen}
+        self._objective: AnyObjective = plain
+        if options.loss_graph is not None:
+            self._objective = CustomObjective(model, samples, options, self._backend)
+
+    def _open(self, example: Batch, uniform: bool) -> None:
+        model, objective, backend = self.model, self._objective, self._backend
+        self._step = Step(model, objective, self._paces, self.options, backend, example, uniform, self._ranks)
+        self._judge = Judge(model, objective, backend, self._step.banks)
+
+    def _first_report(self, split: Split) -> TrainReport:
+        parameters, trained = Record.of(self.model.graph).collection(TRAINABLE_VARIABLES), self._step.trained
+        count = sum(trained.get(name, 0) for name in parameters)
+        report = TrainReport(0, self._objective.kind, count, len(split.judging), split.held_out)
+        report.frozen = [name for name in parameters if name not in trained and name not in self._frozen]
+        report.obstacles = list(dict.fromkeys(map(str, self._step.obstacles)))
+        report.bytes_per_step = self._step.shared_bytes
+        for obstacle in report.obstacles:
+            logger.warning("%s; no gradient passes it", obstacle)
+        if report.frozen and report.obstacles:
+            logger.warning("these parameters stay frozen: %s", ", ".join(report.frozen))
+        return report
+
+    def _resume(self, saved: Snapshot) -> None:
+        report = self.report
+        report.steps = report.resumed_from = saved.step
+        report.best_step, report.losses, self._best = saved.best_step, dict(saved.losses), saved.best
+        self._step.restore(saved.variables)
+        self._feed.skip(saved.step)
+        if self._objective.teacher is not None:
+            self._objective.teacher.memory.restore(saved.taught)
+
+    def snapshot(self) -> Snapshot:
+        """It is valid until the next step."""
+        report, split, teacher = self.report, self._feed.split, self._objective.teacher
+        indices = {"training": split.training, "judging": np.array(split.judging, np.int64)}
+        taught = {} if teacher is None else teacher.memory.as_arrays()
+        variables = self._step.variables()
+        return Snapshot(report.steps, report.best_step, report.losses, variables, self._best, indices, taught)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether all steps are taken, or patience has run out."""
+        report, patience = self.report, self.options.patience or math.inf
+        return (
+            report.steps >= self.options.steps or sum(s > report.best_step for s in report.losses) >= patience
+        )
+
+    def check(self, samples: Samples) -> None:
+        """Refuse further samples whose labels will not do."""
+        self._objective.check(samples)
+
+    def step(self, batch: Samples | None = None) -> StepResult:
+        start, report, number = time.perf_counter(), self.report, self.report.steps + 1
+        parts = self._feed.following() if batch is None else self._feed.in_place_of_following(batch)
+        if not self._step.fits(parts):
+            variables = self._step.variables()
+            self._open(parts[0], uniform=False)
+            self._step.restore(variables)
+        try:
+            loss = _finite(self._step.run(parts), number)
+            report.steps = number
+            if number in self._judged or number == self.options.steps:
+                self._best = self._consider_current(report)
+        except RunError as error:
+            if "not finite" in str(error) or "too wide" in str(error):
+                raise _diverged(number) from error
+            raise
+        if self._objective.teacher is not None:
+            self._objective.teacher.memory.share(self._ranks)
+        return StepResult(number, loss, report.losses.get(number), time.perf_counter() - start)
+
+    def validation_loss(self) -> float:
+        known = self.report.losses.get(self.report.steps)
+        if known is not None:
+            return known
+        return _finite(self._judge.loss_on(self._feed.judging(), self._ranks), self.report.steps)
+
+    def _consider_current(self, report: TrainReport) -> dict[str, Array]:
+        """Enter the current state in the report, and return the best one."""
+        loss = report.losses[report.steps] = self.validation_loss()
+        if loss >= report.losses[report.best_step]:
+            return self._best
+        report.best_step = report.steps
+        return self.current()
+
+    def current(self) -> dict[str, Array]:
+        """A copy of the graph's variables that steps change."""
+        record, variables = Record.of(self.model.graph), self._step.variables()
+        names = (*record.collection(TRAINABLE_VARIABLES), *record.collection(GLOBAL_VARIABLES))
+        return {name: variables[name].copy() for name in names if name in variables}
+
+    def outcome(self) -> tuple[TrainReport, dict[str, Array]]:
+        """The report and the best state if training ended here. That changes nothing, so it may still go on."""
+        report = copy.deepcopy(self.report)
+        report.stopped_early = report.steps < self.options.steps
+        return report, self._consider_current(report)
+
+
+def _steps_to_judge(options: TrainOptions, judges: int) -> Container[int]:
+    """By default evenly spaced steps, few enough that judging sees no more samples than training does."""
+    if options.validate_every is not None:
+        return range(0, options.steps, options.validate_every)
+    count = min(max(options.steps * options.batch_size // judges, _FEWEST_JUDGEMENTS), _MOST_JUDGEMENTS)
+    return {math.ceil(options.steps * part / count) for part in range(1, count)}
+
+
+def _finite(loss: float, step: int) -> float:
+    if not math.isfinite(loss):
+        raise _diverged(step)
+    return loss
+
+
+def _diverged(step: int) -> QuantizeError:
+    if step == 0:
+        return QuantizeError("the loss is not finite before training; check the model's outputs on this data")
+    return QuantizeError(f"training diverged: the loss is not finite at step {step}; lower the learning rate")
+
+
+def store(model: ir.Model, state: dict[str, Array]) -> None:
+    """Write the state to the graph, which keeps the float model's own values as its teacher."""
+    graph, op = model.graph, Builder(model.graph)
+    with editing_record(graph) as record:
+        ranges = {name_of(v) for quantizer in quantizers_in(graph) for v in quantizer.variables.values()}
+        for name, array in state.items():
+            if name not in ranges and array.dtype.kind == "f":
+                record.keep_original(op, graph.initializers[name])
+            assign(graph.initializers[name], array)
+    refresh_weight_ranges(model)
