@@ -29,9 +29,13 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_the_python_examples(capsys):
-    for example in (*blocks("python.md", "python"), *blocks("calibration.md", "python")):
+    for example in (
+        *blocks("python.md", "python"),
+        *blocks("calibration.md", "python"),
+        *blocks("training.md", "python"),
+    ):
         exec(example, {})
-    assert {"small.onnx", "observed.onnx"} <= {path.name for path in Path().iterdir()}
+    assert {"small.onnx", "trained.onnx", "observed.onnx"} <= {path.name for path in Path().iterdir()}
     assert "classifier 40 " in capsys.readouterr().out
 
 
@@ -40,6 +44,12 @@ def test_the_plan_examples():
     assert (main(write), main(use)) == (0, 0)
     Path("plan.toml").write_text(blocks("plans.md", "toml")[0])
     assert main(use) == 0
+
+
+def test_the_checkpoint_example(capsys):
+    command = shlex.split(blocks("long_runs.md", "sh")[0])[1:]
+    assert (main(command), main(command)) == (0, 0)
+    assert capsys.readouterr().out.count("from step 20\n") == 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
