@@ -106,7 +106,8 @@ def MovingAvgQuantize(
         narrow_range: Leave out the lowest level.
         symmetric: Balance the range around 0.
         axis: The channel axis.
-        rounding: "tensorflow", or "onnx" for that of QuantizeLinear and DequantizeLinear.
+        rounding: "tensorflow"; "onnx" for that of QuantizeLinear and DequantizeLinear; or "float8e4m3fn" for theirs
+            to float8, which needs `narrow_range` and `symmetric`.
     """
     if not 0.0 <= ema_decay < 1.0 or np.float32(1) - np.float32(1.0 - ema_decay) == 1:
         raise QuantizeError(f"ema_decay is {ema_decay}; pass a number from 0 to 0.9999999")

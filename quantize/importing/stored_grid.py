@@ -74,14 +74,13 @@ class StoredGrid:
         """Ours with the same levels. A tool that kept to fewer bits than the type has shows that in the `used` ones."""
         if self.dtype.is_floating_point():
             return FLOAT8
-        signed = self.dtype.is_signed()
-        symmetric = signed and not self.zero_point.any()
-        top = max(used[1], -used[0] - (used[0] == self.levels[0])) if symmetric else used[1]
-        fills_width = top > 0 and top & (top + 1) == 0 and (symmetric or not signed)
-        bits = max(top.bit_length() + symmetric, 2) if fills_width else self.dtype.bitwidth
-        if not symmetric and self.zero_point.max() >= 1 << bits:
-            bits = self.dtype.bitwidth
-        return Grid(bits, symmetric and used[0] > self.levels[0], symmetric, "onnx")
+        if self.dtype.is_signed() and not self.zero_point.any():
+            bits = max(max(used[1], -used[0] - 1).bit_length() + 1, 2)
+            bits = bits if max(used[1], -used[0]) >= (1 << (bits - 1)) - 1 > 0 else self.dtype.bitwidth
+            return Grid(bits, used[0] > -(1 << (bits - 1)), True, "onnx")
+        bits = max(used[1].bit_length(), 2)
+        is_narrower = not self.dtype.is_signed() and self.zero_point.max() <= used[1] == (1 << bits) - 1
+        return Grid(bits if is_narrower else self.dtype.bitwidth, rounding="onnx")
 
     def range_on(self, grid: Grid) -> tuple[Array, Array, Imported]:
         """The two ends for each channel, or for each block in the order of `Blocks.rows`."""
