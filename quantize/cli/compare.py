@@ -105,8 +105,12 @@ def _compare_outputs(arguments: Namespace, progress: Progress) -> tuple[Summary,
     del model
     gc.collect()
     timed = next(samples.batches(indices[: arguments.batch_size], arguments.batch_size))
-    *_, latency = race(default_session(arguments.float, arguments.threads), session, timed)
-    return summary, Report(latency, training), samples
+    report = Report(None, training)
+    try:
+        *_, report.latency = race(default_session(arguments.float, arguments.threads), session, timed)
+    except QuantizeError as error:  # We repair faults in a float model that onnxruntime refuses.
+        logger.warning("the report has no latency: %s", error)
+    return summary, report, samples
 
 
 def _about(path: Path) -> tuple[list[Path], History | None]:

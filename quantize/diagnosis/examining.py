@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
@@ -21,6 +22,7 @@ from quantize.diagnosis.rescaling import Rescaling
 from quantize.diagnosis.switchboard import Switchboard
 from quantize.progress import Progress
 from quantize.targets.roles import after_clamps
+from rewrites.errors import QuantizeError, one_line
 from rewrites.loading import ModelSource
 from rewrites.program import Backend
 from rewrites.values import Array
@@ -52,7 +54,18 @@ def examine(
     options: ExamineOptions,
     progress: Progress,
 ) -> Diagnosis:
-    reference, file = open_float(original), QuantizedFile(quantized)
+    try:
+        with np.errstate(all="ignore"):  # A ruined file computes NaN, which the figures then show.
+            return _examine(open_float(original), QuantizedFile(quantized), samples, options, progress)
+    except QuantizeError:
+        raise
+    except (ValueError, IndexError) as error:  # NumPy's words for two tensors that only seemed to correspond.
+        raise QuantizeError(f"the layers of the two models do not line up ({one_line(error)})") from error
+
+
+def _examine(
+    reference: FloatModel, file: QuantizedFile, samples: Samples, options: ExamineOptions, progress: Progress
+) -> Diagnosis:
     graph = reference.model.graph
     matching = match(graph, file.graph, reference.results)
     parts, rescaling = parts_of(graph, matching), Rescaling(graph, matching)

@@ -165,10 +165,10 @@ class _Matcher:
         self._found.twin_nodes[original] = node
         first = self._trace(node.inputs[0])
         # Rounding commutes with moving values, so the grid is left to whoever computes with them.
-        carried = only_moves_values(node) and all(
+        carried = only_moves_values(original) and all(
             each.factor is None and each.scale is not None and not each.scale.ndim for each in first.chain
         )
-        for index, value in enumerate(node.inputs):
+        for index, value in enumerate(node.inputs[: len(original.inputs)]):
             self._read(None if carried else (original, index), value)
         for value, twin in zip(node.outputs, original.outputs, strict=False):
             self._traces[value] = _Trace(twin, first.chain if carried else ())
@@ -177,7 +177,8 @@ class _Matcher:
     def _fits(self, node: ir.Node, original: ir.Node) -> bool:
         if original in self._found.twin_nodes or original in self._found.layers:
             return False
-        if (node.op_type, len(node.inputs)) != (original.op_type, len(original.inputs)):
+        # The number of inputs may differ, as a newer opset may have made an attribute an input.
+        if node.op_type != original.op_type:
             return False
         return not is_op(node, "Mul") or all(map(_same_constant, node.inputs, original.inputs))
 
@@ -221,7 +222,7 @@ class _Matcher:
 
 
 def _reads(original: ir.Node, twins: list[ir.Value | None]) -> bool:
-    pairs = zip(twins, original.inputs, strict=True)
+    pairs = zip(twins, original.inputs, strict=False)
     agree = [value is not None and unveiled(value) is twin for twin, value in pairs if twin is not None]
     return bool(agree) and all(agree)
 

@@ -64,8 +64,9 @@ def _figures(summary: Summary, report: Report, found: Diagnosis) -> str:
     if summary.output_bytes and summary.float_bytes:
         size, _, share = dict(summary.as_lines())["Size"].partition(", ")
         figures.append(("Size", size, share))
-    against = f"{time.ratio:.0%} of float, batch {time.batch_size}"
-    figures.append(("Latency", f"{time.quantized_ms:.2f} ms", against))
+    if time is not None:
+        against = f"{time.ratio:.0%} of float, batch {time.batch_size}"
+        figures.append(("Latency", f"{time.quantized_ms:.2f} ms", against))
     if found.layers:
         figures.append(
             ("In integers", f"{sum(bool(x.integer) for x in found.layers)} of {len(found.layers)}", "layers")

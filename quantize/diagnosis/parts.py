@@ -48,7 +48,7 @@ class Part:
             return {}
         return {
             index: theirs
-            for index, (ours, theirs) in enumerate(zip(self.node.inputs, self.twin.inputs, strict=True))
+            for index, (ours, theirs) in enumerate(zip(self.node.inputs, self.twin.inputs, strict=False))
             if ours and theirs and sources_of(ours) and sources_of(theirs)
             if (stored := stored_of(theirs)).scale is not None
             if stored.levels.size == stored_of(ours).levels.size > 0

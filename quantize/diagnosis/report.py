@@ -26,7 +26,7 @@ def percent(share: float | None, digits: int = 1) -> str:
 
 @dataclass
 class Report:
-    latency: Latency
+    latency: Latency | None
     training: History | None
     diagnosis: Diagnosis | None = None
     advice: Advice | None = None
@@ -35,7 +35,9 @@ class Report:
     page: str | None = None
 
     def as_json(self) -> dict[str, Any]:
-        fields: dict[str, Any] = {"latency": asdict(self.latency) | {"ratio": self.latency.ratio}}
+        fields: dict[str, Any] = {
+            "latency": self.latency and asdict(self.latency) | {"ratio": self.latency.ratio}
+        }
         if self.diagnosis is not None and self.advice is not None:
             layers = [{key: getattr(each, key) for key in _LAYER_KEYS} for each in self.diagnosis.layers]
             fields |= {"layer_samples": self.diagnosis.samples, "layers": layers}
@@ -45,9 +47,12 @@ class Report:
         return fields | ({} if self.page is None else {"html": self.page})
 
     def as_lines(self) -> list[tuple[str, str]]:
-        time = self.latency
-        against = f"{time.ratio:.2f} times float's {time.float_ms:.2f} ms"
-        lines = [("Latency", f"{time.quantized_ms:.2f} ms for a batch of {time.batch_size}, {against}")]
+        lines = []
+        if (time := self.latency) is not None:
+            against = f"{time.ratio:.2f} times float's {time.float_ms:.2f} ms"
+            lines.append(
+                ("Latency", f"{time.quantized_ms:.2f} ms for a batch of {time.batch_size}, {against}")
+            )
         if self.gate is not None:
             verdict = (
                 "passed: the agreement is at least" if self.gate[1] else "FAILED: the agreement is below"

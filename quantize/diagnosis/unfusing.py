@@ -11,7 +11,7 @@ import onnx_ir as ir
 from quantize.diagnosis.rounding import floats_of, sources_of, stored_of
 from rewrites.editing import prune
 from rewrites.topology import only_reader
-from rewrites.values import Array, assign, attribute, input_of, is_op, optional_input
+from rewrites.values import Array, array_of, assign, attribute, input_of, is_op, optional_input
 
 _VENDOR = "com.microsoft"
 # Where each operand starts its (tensor, scale, zero point), where the result's scale is, and where the bias is.
@@ -46,8 +46,29 @@ def unfuse(graph: ir.Graph) -> None:
     for node in list(graph):
         if is_op(node, "Gather") and sources_of(node.inputs[0]):
             _Writer(graph, node).lookup()
+        elif is_op(node, "Conv") and sources_of(node.inputs[1]):
+            _drop_padded_channels(node)
     prune(graph)
     graph.sort()
+
+
+def _drop_padded_channels(conv: ir.Node) -> None:
+    """An export may add input channels whose weights are 0, for a faster kernel."""
+    dequantize = input_of(conv, 0).producer()
+    pad = input_of(dequantize, 0).producer() if dequantize and is_op(dequantize, "DequantizeLinear") else None
+    pads = floats_of(optional_input(pad, 1)) if pad and is_op(pad, "Pad") else None
+    if (
+        dequantize is None
+        or pad is None
+        or pads is None
+        or np.flatnonzero(pads).tolist() != [len(pads) // 2 + 1]
+    ):
+        return
+    weight, source = stored_of(input_of(conv, 1)).values(), sources_of(conv.inputs[1])[-1]
+    kept = weight.shape[1] - int(pads.sum())
+    if source.is_initializer() and array_of(source).shape == weight.shape and not weight[:, kept:].any():
+        assign(source, array_of(source)[:, :kept])
+        dequantize.replace_input_with(0, pad.inputs[0])
 
 
 class _Writer:

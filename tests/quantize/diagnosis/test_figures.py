@@ -140,3 +140,15 @@ def test_the_work_is_bounded(given, compare, monkeypatch):
     assert [each["damage_db"] is not None for each in report["layers"].values()] == [True, False]
     assert compare("--layer-samples 5")["layer_samples"] == 5
     assert "advice" not in compare("--layer-samples 0")
+
+
+def test_nodes_that_a_newer_opset_rewrote_are_still_matched(given, export, compare):
+    text = """g (float[N, 4, 6, 6] x) => (float[N, 4] y) {
+        ["one"] a = Conv (x, w)  b = Pad (a, pads)  ["two"] c = Conv (b, w2)
+        d = ReduceMean <axes = [2, 3], keepdims = 0> (c)  y = Tanh (d) }"""
+    weights = {"w": normal(0, 4, 4, 1, 1), "w2": normal(1, 4, 4, 3, 3, scale=0.2)}
+    given(parse(text, pads=np.int64([0, 0, 1, 1] * 2), **weights), {"x": normal(2, 16, 4, 6, 6)})
+    export("--weight-bits 4 --calibrator minmax")
+    report = compare()
+    assert (report["unmatched"], list(report["layers"])) == ([], ["one", "two"])
+    assert [each["activation_bits"] for each in report["layers"].values()] == [8, 8]

@@ -62,3 +62,17 @@ def test_bad_input_gets_one_line_and_changes_no_file(run, folder, line, cause):
 
 def test_files_in_the_wrong_order_get_a_hint(run):
     assert "their order" in run("compare small.onnx float.onnx --data data.npz")[1]
+
+
+def test_a_float_model_that_onnxruntime_refuses_only_lacks_a_latency(run):
+    model = onnx.load("float.onnx")
+    model.graph.node[2].name = model.graph.node[0].name
+    onnx.save(model, "float.onnx")
+    status, out, err = run(f"{COMPARE} --html page.html")
+    assert (status, "Latency" in out, "Advice" in out, "no latency" in err) == (0, False, True, True)
+
+
+def test_a_file_that_computes_nan_gets_its_report(given, run):
+    given(by_hand.FLOAT, {"x": by_hand.X}, by_hand.quantized(w2=by_hand.W2 * 1e38))
+    status, out, err = run(f"{COMPARE} --html page.html")
+    assert (status, err, "not finite" in out, "'second' does 100%" in out) == (0, "", True, True)
