@@ -32,12 +32,8 @@ class PackedModel:
         model = ir.serde.deserialize_model(onnx.ModelProto.FromString(self.skeleton.tobytes()))
         graph = model.graph
         values = {name_of(value): value for value in graph.inputs} | dict(graph.initializers)
-        for name, value in values.items():
-            if name in self.weights:
-                assign(value, self.weights[name])
-            elif value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:
-                # Otherwise each use would decode the message again.
-                assign(value, value.const_value.numpy())
+        for name, array in self.weights.items():
+            assign(values[name], array)
         graph.initializers.clear()
         for name in self.initializers:
             graph.register_initializer(values[name])

@@ -68,9 +68,7 @@ def quantize(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
         # Under this loss, the summary passes over the labels.
         arguments = Namespace(**vars(arguments) | {"loss": "distill"})
     samples = job.validation if job.validation and summary.training else job.samples
-    exported = export_in_place(job.model, arguments.format)
-    del job
-    return write_export(exported, samples, arguments, summary, progress)
+    return write_export(job.model, samples, arguments, summary, progress)
 
 
 def plan(arguments: Namespace, _: Progress) -> Summary:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import quantize
@@ -113,6 +114,9 @@ def test_a_long_calibration_is_saved_before_any_step(monkeypatch):
 
 def test_a_graph_comes_back_from_packing_as_it_was(monkeypatch):
     graph = calibrated(two_layers(), vectors(8))
+    # As the opset converter leaves them: a tensor that is stored as a list of numbers, not as bytes.
+    listed = ir.serde.deserialize_tensor(onnx.helper.make_tensor("axes", onnx.TensorProto.INT64, [1], [2]))
+    graph.graph.register_initializer(ir.val("axes", const_value=listed))
     monkeypatch.setattr(skeleton, "LARGE_TENSOR_BYTES", 200)
     packed = PackedModel.of(graph)
     assert packed.weights
