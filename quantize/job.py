@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from quantize.calibration.options import CalibrateOptions, CalibrationReport
-from quantize.calibration.source import Source
+from quantize.calibration.source import Source, spread_sample
 from quantize.calibration.stage import calibrate_in_place
 from quantize.checkpoints.checkpoint import Checkpoint, Keeper
 from quantize.checkpoints.fingerprint import Fingerprint, data_digest, difference, model_digest, settings_of
@@ -97,19 +97,16 @@ class Job:
         return True
 
     def source(self, limit: int, seed: int) -> Source:
-        everything = range(len(self.samples))
-        return Source(self.samples, everything, seed, self._backend, self._progress, self._ranks).at_most(
-            limit
-        )
+        indices = spread_sample(len(self.samples), limit, seed)
+        return Source(self.samples, indices, seed, self._backend, self._progress, self._ranks)
 
     def calibrate(self, options: CalibrateOptions) -> CalibrationReport:
         self._require_agreement(options, None)
         return self._calibrate(options)
 
     def _calibrate(self, options: CalibrateOptions) -> CalibrationReport:
-        report = calibrate_in_place(
-            self.model, options, self.source(options.calibration_samples, options.seed)
-        )
+        source = self.source(options.calibration_samples, options.seed)
+        report = calibrate_in_place(self.model, options, source)
         if self._ranks.size > 1:
             # They worked from the same sums, but another processor may have rounded differently since.
             packed, report = self._ranks.broadcast((PackedModel.of(self.model), report))
@@ -212,11 +209,10 @@ class Job:
         for name, samples in (("data", self.samples), ("validation data", self.validation)):
             if samples is not None:
                 fingerprint[name] = data_digest(samples, data_bytes)
-        for options in filter(None, (calibration, training)):
-            fingerprint |= settings_of(options)
-        for name, model in (
-            (("teacher", training.teacher), ("loss graph", training.loss_graph)) if training else ()
-        ):
-            if isinstance(model, ir.Model):
-                fingerprint[name] = model_digest(model)
+        if calibration is not None:
+            fingerprint |= settings_of(calibration)
+        if training is not None:
+            models = {"teacher": training.teacher, "loss graph": training.loss_graph}
+            fingerprint |= settings_of(training)
+            fingerprint |= {name: model_digest(m) for name, m in models.items() if isinstance(m, ir.Model)}
         return fingerprint

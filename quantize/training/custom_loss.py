@@ -41,8 +41,9 @@ class CustomObjective:
         self._reads_labels = LABELS in self._inputs and LABELS not in self._tensors
         self.check(samples)
         known = [*(head.name for head in heads), *(_TEACHER + head.name for head in heads), LABELS]
-        for name in self._inputs.keys() - {*known, *self._tensors}:
-            raise QuantizeError(f"nothing feeds the loss graph's input '{name}'; {suggest(name, known)}")
+        for name in self._inputs:
+            if name not in known and name not in self._tensors:
+                raise QuantizeError(f"nothing feeds the loss graph's input '{name}'; {suggest(name, known)}")
         if not any(head.name in self._inputs for head in heads):
             raise QuantizeError(f"the loss graph reads no output of the model; give it an input '{known[0]}'")
         if options.teacher is not None and not self._taught:

@@ -1,6 +1,7 @@
 """Training as a state that steps change: the variables, the losses so far and the best state among them."""
 
 import copy
+import itertools
 import logging
 import math
 import time
@@ -133,10 +134,13 @@ class Run:
     @property
     def is_over(self) -> bool:
         """Whether all steps are taken, or patience has run out."""
-        report, patience = self.report, self.options.patience or math.inf
-        return (
-            report.steps >= self.options.steps or sum(s > report.best_step for s in report.losses) >= patience
-        )
+        report, patience = self.report, self.options.patience
+        if patience is not None:
+            # The steps are entered in their order.
+            latest = list(itertools.islice(reversed(report.losses), patience + 1))
+            if len(latest) > patience and latest[-1] >= report.best_step:
+                return True
+        return report.steps >= self.options.steps
 
     def check(self, samples: Samples) -> None:
         """Refuse further samples whose labels will not do."""

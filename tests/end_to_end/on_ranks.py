@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 import quantize
-from quantize import Trainer, TrainOptions
+from quantize import Trainer, TrainOptions, mpi
 from quantize.calibration import stage
 from quantize.cli import main
 from quantize.training.step import Step
@@ -116,7 +116,7 @@ def commands(communicator):
 if __name__ == "__main__":
     from mpi4py import MPI
 
-    world = MPI.COMM_WORLD
+    world, mpi._NUMBERS_AT_ONCE = MPI.COMM_WORLD, 100
     if sys.argv[1:] == ["die"]:
         with at_step(3, lambda: os.kill(os.getpid(), signal.SIGKILL), world.rank == 1):
             sys.exit(main(f"{COMMAND} -o never.onnx".split()))
