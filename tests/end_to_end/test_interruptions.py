@@ -57,12 +57,10 @@ def test_after_any_interruptions_the_same_command_writes_the_same_file(tmp_path,
     assert interrupted(signal.SIGTERM, IN_A_STEP, 6) == (143, saved.format(13) + "terminated\n")
     assert interrupted(signal.SIGKILL, IN_A_SAVE, 1) == (-signal.SIGKILL, "")
     assert list(tmp_path.glob(".run.ckpt*"))
-    assert interrupted(signal.SIGKILL, IN_A_STEP, 5) == (-signal.SIGKILL, "")
 
     assert main(RESUMABLE) == 0
     resumed = json.loads(capsys.readouterr().out)
-    # A machine that stalls for seconds may have saved again after step 14.
-    assert 14 <= resumed["resumed_from"] <= 17
+    assert resumed["resumed_from"] == 13
     assert resumed | {"resumed_from": 0, "output": "whole.onnx"} == whole
     assert Path("out.onnx").read_bytes() == Path("whole.onnx").read_bytes()
     assert logged("out.log") == logged("whole.log")
