@@ -29,6 +29,7 @@ from quantize.diagnosis.findings import quoted
 from quantize.diagnosis.kernels import saturating_layers
 from quantize.files import open_model
 from quantize.graphs import make_eval_graph
+from quantize.modes import float_model
 from quantize.native import native_backend, open_program
 from quantize.progress import QUIET, Progress
 from quantize.quantizer import quantizers_in
@@ -65,6 +66,7 @@ class Verification:
         self._evidence, self._indices = evidence, indices
         self._batches = first_batches(evidence.samples, indices)
         self._simulated: list[dict[str, Array]] = []
+        self._unrounded: list[dict[str, Array]] = []
         self.glimpse = Glimpse()
 
     def export(self, graph: ir.Model, export: Export) -> ir.Model:
@@ -72,7 +74,10 @@ class Verification:
         exported = graph
         if any(quantizers_in(graph.graph)):
             make_eval_graph(graph)
-            self._simulate(graph.clone())
+            self._simulated = self._run(graph.clone())
+            # An original that rounds as the graph does would not show how much noise the rounding makes.
+            if any(quantizer.imported for quantizer in quantizers_in(graph.graph)):
+                self._unrounded = self._run(float_model(graph, original=False))
             exported = export(graph)
         if exported.graph is not graph.graph:
             for value in graph.graph.initializers.values():
@@ -81,11 +86,12 @@ class Verification:
         gc.collect()
         return exported
 
-    def _simulate(self, graph: ir.Model) -> None:
-        keep_outputs(graph.graph, list(filter(is_float, graph.graph.outputs)))
-        if graph.graph.outputs:
-            program = open_program(graph, native_backend(self._evidence.threads))
-            self._simulated = [program.run(batch.inputs) for batch in self._batches]
+    def _run(self, model: ir.Model) -> list[dict[str, Array]]:
+        keep_outputs(model.graph, list(filter(is_float, model.graph.outputs)))
+        if not model.graph.outputs:
+            return []
+        program = open_program(model, native_backend(self._evidence.threads))
+        return [program.run(batch.inputs) for batch in self._batches]
 
     def measure(
         self,
@@ -110,7 +116,7 @@ class Verification:
         return noise.relative()
 
     def _mismatch(self, outputs: Iterable[dict[str, Array]], least_share: float) -> str | None:
-        usual = self._distances(self.glimpse.wanted)
+        usual = self._distances(self._unrounded or self.glimpse.wanted)
         for name, share in self._distances(outputs).items():
             if share > max(least_share, _MISMATCH_FACTOR * usual.get(name, math.inf)):
                 return (

@@ -19,7 +19,8 @@ from quantize.exporting import export_in_place
 from quantize.progress import QUIET
 from quantize.report import Summary
 from quantize.verification import verified_export
-from rewrites.values import array_of, assign
+from rewrites.values import array_of, assign, input_of
+from tests.quantize.diagnosis import by_hand
 from tests.quantize.diagnosis.by_hand import FLOAT, X
 from tests.support import normal, parse, run_plain, sqnr_db
 
@@ -72,6 +73,23 @@ def test_the_function_refuses_a_gross_mismatch_and_warns_of_a_lesser_one(caplog)
     assert "differs from the simulation" in caplog.text
     with pytest.raises(quantize.QuantizeError, match="refused"):
         verified_export(graph, faulty_export, evidence)
+
+
+def test_a_quantized_input_may_differ_from_its_simulation_by_the_noise_of_its_grids(caplog):
+    """Its original is no yardstick, as that equals the simulation."""
+    original = by_hand.quantized(hidden_step=np.float32(0.5))
+    graph, evidence = calibrated(original, {"x": X / 3})
+
+    def export(graph, factor):
+        exported = export_in_place(graph)
+        scale = input_of(exported.graph[-1], 1).producer().inputs[1]
+        assign(scale, array_of(scale) * np.float32(factor))
+        return exported
+
+    verified_export(graph.clone(), partial(export, factor=1.15), evidence)
+    assert "simulation" not in caplog.text
+    with pytest.raises(quantize.QuantizeError, match="refused"):
+        verified_export(graph, partial(export, factor=3), evidence)
 
 
 def test_without_data_a_model_that_does_not_load_gets_a_warning(caplog):
