@@ -23,7 +23,7 @@ from quantize.comparison import (
     open_session,
     run_session,
 )
-from quantize.diagnosis.blame import Evidence, warn_if_far
+from quantize.diagnosis.blame import SAFE_EXPORT, Evidence, warn_if_far
 from quantize.diagnosis.files import QuantizedFile
 from quantize.diagnosis.findings import quoted
 from quantize.diagnosis.kernels import saturating_layers
@@ -137,7 +137,7 @@ class Verification:
             return
         cause = "the file is right with onnxruntime's optimizations off"
         if layers := saturating_layers(QuantizedFile(path)):
-            cause = f"the 8-bit weights of {quoted(layers)} can overflow its kernels; to run it here, target ort-cpu"
+            cause = f"the 8-bit weights of {quoted(layers)} can overflow its kernels; {SAFE_EXPORT}"
         logger.warning("in onnxruntime on this processor %s: %s", mismatch, cause)
 
 

@@ -17,6 +17,8 @@ from quantize.progress import Progress
 from rewrites.errors import QuantizeError
 from rewrites.loading import ModelSource
 
+SAFE_EXPORT = "to run here, quantize the float model for ort-cpu"
+
 _POOR_SQNR_DB = 6
 # Enough to tell the worst layers, at a fifth of what `compare` spends.
 _MULTIPLICATIONS = 3e11
@@ -62,7 +64,7 @@ def _blame(found: Diagnosis) -> str:
     if found.fusion_is_to_blame:
         layers = [each.name for each in found.layers if each.can_saturate]
         where = f", whose kernels can overflow in {quoted(layers)}" if layers else ""
-        return f", mostly through onnxruntime's optimizations{where}; to run it here, target ort-cpu"
+        return f", mostly through onnxruntime's optimizations{where}; {SAFE_EXPORT}"
     worst = found.culprits() or found.by_damage()[:3]
     shares = ", ".join(f"'{each.name}' ({each.damage_share:.0%})" for each in worst)
     return (f", and most damage comes from {shares}" if worst else "") + "; try more bits, --steps or --skip"
