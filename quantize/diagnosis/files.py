@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 from onnx_ir.passes import common
@@ -19,7 +20,7 @@ from rewrites.loading import ModelSource, load_model
 from rewrites.passes.fold_constants import fold_constants
 from rewrites.passes.normalize import flatten
 from rewrites.saving import save_model
-from rewrites.values import values_by_name
+from rewrites.values import constant_of, is_op, values_by_name
 
 
 @dataclass
@@ -31,9 +32,22 @@ class FloatModel:
     results: dict[str, ir.Node]
 
 
+def _spell_clamps_as_clips(graph: ir.Graph) -> None:
+    """One model may have Max and Min where the other has a Relu or a Clip."""
+    for node in graph:
+        bound = constant_of(node.inputs[1]) if is_op(node, "Max", "Min") and len(node.inputs) == 2 else None
+        if bound is not None and (bound.shape, bound.dtype) == ((), np.float32):
+            if is_op(node, "Min"):
+                node.resize_inputs(3)
+                node.replace_input_with(2, node.inputs[1])
+                node.replace_input_with(1, None)
+            node.op_type = "Clip"
+
+
 def open_float(source: ModelSource) -> FloatModel:
     model = flatten(open_model(source), LOWEST_OPSET)
     fold_constants(model, keep_qdq=True)
+    _spell_clamps_as_clips(model.graph)
     op = Builder(model.graph, "result")
     outputs = {head.name: op.output("result", head.value) for head in heads_of(model.graph)}
     keep_outputs(model.graph, list(outputs.values()))
@@ -51,6 +65,7 @@ class QuantizedFile:
         readable = self._model.clone()
         common.RemoveInitializersFromInputsPass()(readable)
         unfuse(readable.graph)
+        _spell_clamps_as_clips(readable.graph)
         self.graph = readable.graph
 
     def has(self, value: ir.Value) -> bool:

@@ -152,3 +152,9 @@ def test_nodes_that_a_newer_opset_rewrote_are_still_matched(given, export, compa
     report = compare()
     assert (report["unmatched"], list(report["layers"])) == ([], ["one", "two"])
     assert [each["activation_bits"] for each in report["layers"].values()] == [8, 8]
+
+
+def test_a_layer_is_observed_after_its_clamps_however_they_are_spelt(given, export, compare):
+    given(small_cnn(), images(16))
+    export("--target tensorrt --float8 --calibrator minmax")
+    assert min(each["sqnr_db"] for each in compare()["layers"].values()) > 20
