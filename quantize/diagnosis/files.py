@@ -36,7 +36,7 @@ def _spell_clamps_as_clips(graph: ir.Graph) -> None:
     """One model may have Max and Min where the other has a Relu or a Clip."""
     for node in graph:
         bound = constant_of(node.inputs[1]) if is_op(node, "Max", "Min") and len(node.inputs) == 2 else None
-        if bound is not None and (bound.shape, bound.dtype) == ((), np.float32):
+        if bound is not None and bound.ndim == 0 and bound.dtype == np.float32:
             if is_op(node, "Min"):
                 node.resize_inputs(3)
                 node.replace_input_with(2, node.inputs[1])
