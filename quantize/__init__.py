@@ -4,7 +4,6 @@ The names in `__all__` are the public interface. Every other module of this pack
 """
 
 from quantize import quant_ops, raw_ops
-from quantize.exporting import export
 from quantize.files import load, save
 from quantize.graph_tools import collections, gradients, insert
 from quantize.graphs import (
@@ -14,7 +13,7 @@ from quantize.graphs import (
     experimental_create_training_graph,
 )
 from quantize.session import Session
-from quantize.stages import calibrate, quantize_model, sensitivity, train
+from quantize.stages import calibrate, export, quantize_model, sensitivity, train
 from quantize.targets import Target, register_target
 from quantize.trainer import Trainer
 from quantize.training.options import StepResult, TrainOptions

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from quantize.blocks import Blocks
-from quantize.files import LOWEST_OPSET, open_model
+from quantize.files import LOWEST_OPSET
 from quantize.formats.qdq import to_qdq
 from quantize.formats.qoperator import to_qoperator
 from quantize.graphs import make_eval_graph
@@ -14,19 +14,9 @@ from quantize.targets.limits import check_format
 from rewrites.collector import collector_paused
 from rewrites.errors import QuantizeError
 from rewrites.inference import forget_shapes
-from rewrites.loading import ModelSource
 from rewrites.passes.lowest_versions import use_lowest_versions
 
-
-def export(graph: ModelSource, format: ExportFormat = "qdq") -> ir.Model:
-    """A standard model that computes what the eval graph does. A training graph becomes one first.
-
-    Args:
-        graph: A training graph or an eval graph, or its file.
-        format: "qdq" has QuantizeLinear and DequantizeLinear around float operators. "qoperator" has
-            onnxruntime's integer operators in their place.
-    """
-    return export_in_place(open_model(graph), format)
+_INTEGER_LAYERS = ("ConvInteger", "MatMulInteger", "MatMulNBits", "QGemm")
 
 
 @collector_paused()
@@ -42,7 +32,7 @@ def export_in_place(model: ir.Model, format: ExportFormat = "qdq") -> ir.Model:
             raise QuantizeError(
                 f"'{quantizer.x.name}' has no measured range yet; calibrate or train the graph first"
             )
-    exported = to_qdq(model, target)
+    exported = to_qdq(model, target, fused_at_load=format == "qdq")
     if format == "qoperator":
         to_qoperator(exported)
     use_lowest_versions(exported, LOWEST_OPSET)
@@ -51,8 +41,15 @@ def export_in_place(model: ir.Model, format: ExportFormat = "qdq") -> ir.Model:
 
 
 def require_quantizers(model: ir.Model) -> None:
-    if not any(quantizers_in(model.graph)):
-        raise QuantizeError(
-            "the model has no quantizers; pass the result of `onnx-qat prepare` or create_training_graph, "
-            "for a model with at least one layer to quantize"
-        )
+    if any(quantizers_in(model.graph)):
+        return
+    for node in model.graph:
+        if node.op_type.startswith("QLinear") or node.op_type in _INTEGER_LAYERS:
+            raise QuantizeError(
+                f"the model's layers are integer operators such as {node.op_type}, which cannot be simulated; "
+                "pass its QDQ form or the float model"
+            )
+    raise QuantizeError(
+        "the model has no quantizers; pass the result of `onnx-qat prepare` or create_training_graph, "
+        "for a model with at least one layer to quantize"
+    )

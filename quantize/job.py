@@ -18,6 +18,7 @@ from quantize.checkpoints.packing import PackedModel
 from quantize.checkpoints.signals import Signals
 from quantize.data import Data, ImageOptions, Samples, open_samples
 from quantize.destinations import Destinations
+from quantize.diagnosis.history import remember_training
 from quantize.exporting import require_quantizers
 from quantize.files import open_model
 from quantize.native import native_backend
@@ -70,8 +71,9 @@ class Job:
         progress: Progress = QUIET,
         ranks: Ranks = ALONE,
         rewriting: RewriteOptions | None = None,
+        completes_imports: bool = False,
     ) -> None:
-        """With `rewriting`, the model is a float one, which is spent."""
+        """With `rewriting`, the model is a float one, which is spent. See `rewrite` for `completes_imports`."""
         check_count("the number of threads", threads, 0)
         self.model_files, self.files = source_files(model), Destinations()
         self.files.reads(*self.model_files, data)
@@ -79,7 +81,7 @@ class Job:
         if rewriting is not None:
             self._origin = {"model": model_digest(model)} | settings_of(rewriting)
             self._origin.pop("format", None)  # It only matters after training.
-            model = rewrite(model, rewriting)
+            model = rewrite(model, rewriting, completes_imports)
         require_quantizers(model)
         self.model = model
         self.samples = open_samples(data, required_inputs(model.graph), images)
@@ -128,6 +130,7 @@ class Job:
                 loop.step()
         report, best = loop.run.outcome()
         store(self.model, best)
+        remember_training(self.model, report)
         logger.log(logging.INFO if report.best_step else logging.WARNING, "%s", report.verdict())
         return report
 
@@ -142,7 +145,7 @@ class Job:
         return Loop(run, start.keeper, signals, self._ranks, self._progress)
 
     def _start(self, options: TrainOptions, calibration: CalibrateOptions | None) -> _Start:
-        options = self._opened(options)
+        options = self._with_loss_for_import(self._opened(options))
         self._check(options)
         self._require_agreement(calibration, options)
         path = Path(options.checkpoint) if options.checkpoint is not None and self._ranks.leads else None
@@ -176,6 +179,13 @@ class Job:
             self.validation = open_samples(options.validation_data, inputs, self._images)
             self.files.reads(options.validation_data)
         return replace(options, teacher=opened(options.teacher), loss_graph=opened(options.loss_graph))
+
+    def _with_loss_for_import(self, options: TrainOptions) -> TrainOptions:
+        """A QDQ model's own weights would only teach it to stay as it is."""
+        undecided = options.loss is None and options.teacher is None and options.loss_graph is None
+        if undecided and self.samples.labelled and any(q.imported for q in quantizers_in(self.model.graph)):
+            return replace(options, loss="cross-entropy")
+        return options
 
     def _check(self, options: TrainOptions) -> None:
         self.files.writes("checkpoint", options.checkpoint)

@@ -157,6 +157,9 @@ class Quantizer:
         self.node.attributes["num_bits"] = ir.AttrInt64("num_bits", num_bits)
         del self.node.metadata_props[_FREE_WIDTH_KEY]
 
+    def use_lowest_level(self) -> None:
+        self.node.attributes["narrow_range"] = ir.AttrInt64("narrow_range", 0)
+
     @property
     def imported(self) -> Imported | None:
         text = self.node.metadata_props.get(_IMPORTED_KEY)

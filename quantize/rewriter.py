@@ -9,7 +9,7 @@ from quantize import live_batch_norm
 from quantize.bias import round_bias, round_to_scale
 from quantize.blocks import join_blocks, split_into_blocks
 from quantize.files import LOWEST_OPSET
-from quantize.importing.planning import import_plan
+from quantize.importing.planning import CAME_FLOAT, import_plan
 from quantize.modes import before_step, in_training_only
 from quantize.options import RewriteOptions
 from quantize.plan import OUT_OF_SCOPE, SHARES_GRID, SKIPPED, Placement, Plan
@@ -32,10 +32,10 @@ from rewrites.builder import Builder
 from rewrites.collector import collector_paused
 from rewrites.editing import hand_over_output, prune, replace_uses
 from rewrites.errors import QuantizeError
-from rewrites.layers import BIAS, parameters_of, weights_of
+from rewrites.layers import BIAS, LINEAR_OPS, parameters_of, weights_of
 from rewrites.passes.fold_batch_norm import BatchNorm, fold_batch_norms
 from rewrites.passes.normalize import flatten, simplify
-from rewrites.values import input_of, name_of, rank_of
+from rewrites.values import input_of, is_op, name_of, rank_of
 
 logger = logging.getLogger("onnx_qat")
 
@@ -87,8 +87,8 @@ def make_plan(model: ir.Model, options: RewriteOptions) -> Planned:
 
 
 @collector_paused()
-def rewrite(model: ir.Model, options: RewriteOptions) -> ir.Model:
-    """The training graph of a model, which is spent."""
+def rewrite(model: ir.Model, options: RewriteOptions, completes_imports: bool = False) -> ir.Model:
+    """The training graph of a model, which is spent. It `completes_imports` by quantizing their float layers."""
     was_rewritten = Record.of(model.graph).target is not None
     planned = make_plan(model, options)
     plan, graph = planned.plan, planned.model.graph
@@ -106,7 +106,22 @@ def rewrite(model: ir.Model, options: RewriteOptions) -> ir.Model:
             live_batch_norm.make_live(op, record, norm, initializers, options.freeze_bn_delay)
         thread_state(graph, record)
         prune(graph)
+    layers = [node for node, why in plan.left_float.items() if why == CAME_FLOAT and is_op(node, *LINEAR_OPS)]
+    if completes_imports and layers:
+        return _complete(planned.model, layers, options)
     return planned.model
+
+
+def _complete(model: ir.Model, layers: list[ir.Node], options: RewriteOptions) -> ir.Model:
+    logger.warning(
+        "the model keeps its grids, and its float layers (%d, such as '%s') get new ones; "
+        "to leave them float, give a teacher, or prepare and export it as stages",
+        len(layers),
+        layers[0].name,
+    )
+    with editing_record(model.graph) as record:
+        record.out_of_scope = [node.name or "" for node in layers]
+    return rewrite(model, options)
 
 
 def _remember(record: Record, plan: Plan) -> None:

@@ -1,22 +1,26 @@
-"""The public functions that take data."""
+"""The public functions that calibrate, train and export."""
 
 import os
 from collections.abc import Sequence
+from functools import partial
 
 import onnx_ir as ir
 
 from quantize.calibration.options import DEFAULT_SAMPLE_LIMIT, CalibrateOptions, Calibrator
 from quantize.calibration.sensitivity import SAMPLES_TO_PROBE, Sensitivity, measure_sensitivities
 from quantize.data import Data, ImageOptions
+from quantize.diagnosis.blame import Evidence
 from quantize.exporting import export_in_place
 from quantize.files import finished, open_model
 from quantize.job import Job, options_among
 from quantize.mpi import Communicator, ranks_of
 from quantize.options import BatchNormMode, ExportFormat, RewriteOptions
 from quantize.plan_file import with_plan_file
+from quantize.progress import QUIET
 from quantize.quantizer import quantizers_in
 from quantize.rewriter import rewrite
 from quantize.training.options import DEFAULT_BATCH_SIZE, Callback, Loss, Optimizer, Schedule, TrainOptions
+from quantize.verification import verified_export
 from rewrites.loading import ModelSource
 from rewrites.values import name_of
 
@@ -98,7 +102,7 @@ def train(
         steps: The number of updates.
         batch_size: Samples per update, over all ranks, even if the model's own batch size is fixed.
         loss: "distill" follows the float model, "cross-entropy" the labels. The default is "both" if the
-            data has labels, and else "distill".
+            data has labels, and else "distill". For a QDQ model with labels and no teacher it is "cross-entropy".
         optimizer: "adam", or "sgd" with momentum.
         learning_rate: One rate for all parameters. By default each channel gets its own.
         schedule: "cosine", after a short warm-up, or "constant".
@@ -197,7 +201,24 @@ def quantize_model(
     with ranks.together():
         rewriting = with_plan_file(options_among(RewriteOptions, given), plan)
         training, calibration = options_among(TrainOptions, given), options_among(CalibrateOptions, given)
-        job = Job(open_model(model), data, ImageOptions(mean, std), threads, ranks=ranks, rewriting=rewriting)
+        images = ImageOptions(mean, std)
+        job = Job(open_model(model), data, images, threads, QUIET, ranks, rewriting, teacher is None)
         job.files.reads(plan)
         job.train(training, calibration)
-    return export_in_place(job.model, format)
+    if not ranks.leads:
+        return export_in_place(job.model, format)
+    evidence = Evidence(model, job.samples, seed, threads)
+    return verified_export(job.model, partial(export_in_place, format=format), evidence)
+
+
+def export(graph: ModelSource, format: ExportFormat = "qdq") -> ir.Model:
+    """A standard model that computes what the eval graph does. A training graph becomes one first.
+
+    It gets a warning if it fails ONNX's checker, or if onnxruntime cannot load it.
+
+    Args:
+        graph: A training graph or an eval graph, or its file.
+        format: "qdq" has QuantizeLinear and DequantizeLinear around float operators. "qoperator" has
+            onnxruntime's integer operators in their place.
+    """
+    return verified_export(open_model(graph), partial(export_in_place, format=format))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from quantize.data import Data, ImageOptions, open_samples
+from quantize.diagnosis.history import remember_training
 from quantize.files import finished, open_model
 from quantize.job import Job
 from quantize.mpi import Communicator, ranks_of
@@ -94,5 +95,9 @@ class Trainer:
         with self._ranks.together():
             self._loop.require_whole_state()
             model = open_model(self._run.model)
-            store(model, self._run.outcome()[1] if best else self._run.current())
+            report, state = self._run.outcome()
+            if not best:
+                report.best_step, state = report.steps, self._run.current()
+            store(model, state)
+            remember_training(model, report)
             return finished(model)

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from quantize.calibration.layers import Layer, layers_in
 from quantize.calibration.moments import Moments, times
 from quantize.calibration.options import ROOMY_BITS
-from quantize.calibration.rounding import Compensator
+from quantize.calibration.rounding import Compensator, round_rows
 from quantize.calibration.source import Source
 from quantize.calibration.sweep import Sweep
 from quantize.grid import NUMPY
@@ -37,8 +37,6 @@ _FEWEST_ROWS = 16
 _ROWS_AT_ONCE = 1024
 # Inputs make up for each other only within runs of this length, which bounds time and memory.
 _WIDEST_RUN, _WIDEST_RUN_TO_RECONSTRUCT = 1152, 5120
-# Below 7 bits, each row takes the best of these shares of its full range.
-_RANGE_SHARES = (1.0, 0.85, 0.72, 0.61, 0.52, 0.44)
 
 
 def compensate(model: ir.Model, weights: set[Quantizer], reconstruct: bool, source: Source) -> list[Layer]:
@@ -88,7 +86,7 @@ def compensate(model: ir.Model, weights: set[Quantizer], reconstruct: bool, sour
 
 def changes_rounding(layer: Layer, reconstruct: bool) -> bool:
     """Neighbouring pixels are so alike that a convolution gains at any width."""
-    if not layer.weight.grid.signed or layer.weight.axis is None:
+    if not layer.weight.grid.signed or layer.weight.grid.is_float8 or layer.weight.axis is None:
         return False
     return reconstruct or layer.is_conv or layer.weight.grid.num_bits < ROOMY_BITS
 
@@ -143,36 +141,24 @@ def _shared_corrections(layer: Layer, moments: Moments, ranks: Ranks) -> list[tu
 
 def _corrections(layer: Layer, moments: Moments) -> Iterator[tuple[ir.Value, Array]]:
     grid, weights = layer.weight.grid, moments.weights
-    low, high = (end.reshape(len(weights), -1) if end.ndim else end for end in layer.weight.stored_range())
+    low, high = layer.weight.stored_range()
     if moments.runs:
         weights, high = _round(layer, moments)
         low = -high
-        yield layer.weight.x, layer.as_weight(weights)
+        yield layer.parameter, layer.as_weight(weights)
         yield from zip(layer.weight.range_variables, (low.ravel(), high.ravel()), strict=True)
     if layer.bias is not None:
-        rounded = grid.snap(NUMPY, weights, low[..., None], high[..., None])
-        error = moments.mean_exact_output - times(rounded, moments.mean_input)
+        low, high = (end.reshape(*weights.shape[:2], -1) if end.ndim else end for end in (low, high))
+        if layer.block_size is not None:
+            low, high = (end[..., np.arange(weights.shape[2]) // layer.block_size] for end in (low, high))
+        error = moments.mean_exact_output - times(grid.snap(NUMPY, weights, low, high), moments.mean_input)
         yield layer.bias, array_of(layer.bias) + error.ravel()
 
 
 def _round(layer: Layer, moments: Moments) -> tuple[Array, Array]:
-    """The new weights, and the upper end of each row's range."""
-    grid, centred = layer.weight.grid, layer.bias is not None
-    weights, compensators = moments.weights, []
-    for covariance in moments.covariances(centred):
+    """The new weights, and the upper ends of their ranges."""
+    centred, weights, runs = layer.bias is not None, moments.weights, []
+    for run, covariance in zip(moments.runs, moments.covariances(centred), strict=True):
         weights = moments.refitted(covariance, centred)
-        compensators.append(Compensator(covariance))
-    peaks = np.abs(weights).max(axis=2)
-    best, best_highs, least = np.empty_like(weights), peaks.copy(), np.full(peaks.shape, np.inf)
-    for share in _RANGE_SHARES if grid.num_bits < ROOMY_BITS else _RANGE_SHARES[:1]:
-        highs = peaks * np.float32(share)
-        scales = grid.scale(NUMPY, -highs, highs)
-        parts = [
-            each.round(weights[..., run], scales, grid.levels)
-            for each, run in zip(compensators, moments.runs, strict=True)
-        ]
-        errors = sum(error for _, error in parts)
-        better = errors < least
-        best[better] = np.concatenate([part for part, _ in parts], axis=2)[better]
-        best_highs[better], least = highs[better], np.minimum(least, errors)
-    return best, best_highs
+        runs.append((run, Compensator(covariance)))
+    return round_rows(layer.weight.grid, weights, runs, layer.block_size)

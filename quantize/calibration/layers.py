@@ -7,7 +7,8 @@ import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
 from quantize.bias import rounded_biases
-from quantize.quantizer import Quantizer, is_quantizer
+from quantize.blocks import Blocks
+from quantize.quantizer import Quantizer, quantizers_in
 from rewrites.layers import BIAS, is_learned, is_parameter
 from rewrites.topology import only_reader
 from rewrites.values import Array, array_of, attribute, input_of, is_op, optional_input, rank_of
@@ -22,6 +23,14 @@ class Layer:
     bias: ir.Value | None
     # After the Add that holds a MatMul's bias.
     output: ir.Value
+
+    @property
+    def parameter(self) -> ir.Value:
+        return _ends_of(self.weight)[0]
+
+    @property
+    def block_size(self) -> int | None:
+        return None if (blocks := Blocks.of(self.weight)) is None else blocks.size
 
     @property
     def is_conv(self) -> bool:
@@ -39,7 +48,7 @@ class Layer:
 
     def matrices(self) -> Array:
         """The weight as [groups, outputs of a group, input channels of a group, positions in the kernel]."""
-        weight = array_of(self.weight.x)
+        weight = array_of(self.parameter)
         if self.is_conv:
             groups = attribute(self.node, "group", 1)
             return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
@@ -47,7 +56,7 @@ class Layer:
 
     def as_weight(self, matrices: Array) -> Array:
         """The reverse of `matrices`."""
-        shape = array_of(self.weight.x).shape
+        shape = array_of(self.parameter).shape
         flipped = not self.is_conv and not attribute(self.node, "transB")
         weight = matrices.reshape(shape[::-1]).T if flipped else matrices.reshape(shape)
         return np.ascontiguousarray(weight, np.float32)
@@ -56,7 +65,7 @@ class Layer:
         """A view of what each output position reads: [*positions, input channels, *kernel]."""
         if not self.is_conv:
             return np.atleast_2d(x)
-        kernel, spatial = array_of(self.weight.x).shape[2:], tuple(range(2, x.ndim))
+        kernel, spatial = array_of(self.parameter).shape[2:], tuple(range(2, x.ndim))
         strides, dilations = (
             attribute(self.node, name, [1] * len(kernel)) for name in ("strides", "dilations")
         )
@@ -77,22 +86,24 @@ class Layer:
         return [(first, total - first) for first, total in zip(firsts, totals, strict=True)]
 
 
+def _ends_of(quantizer: Quantizer) -> tuple[ir.Value, ir.Value]:
+    """The weight as it is stored, and as its layer reads it."""
+    blocks = Blocks.of(quantizer)
+    return (quantizer.x, quantizer.y) if blocks is None else (blocks.weight, blocks.joined)
+
+
 def layers_in(graph: ir.Graph) -> list[Layer]:
     unrounded = {each.rounded: each.bias for each in rounded_biases(graph)}
+    by_result = {_ends_of(each)[1]: each for each in quantizers_in(graph) if not each.is_fixed}
     layers = []
     for node in graph:
-        source = input_of(node, 1).producer() if is_op(node, "Conv", "Gemm", "MatMul") else None
-        if source is None or not is_quantizer(source) or attribute(node, "transA"):
+        weight = by_result.get(input_of(node, 1)) if is_op(node, "Conv", "Gemm", "MatMul") else None
+        if weight is None or attribute(node, "transA"):
             continue
-        weight = Quantizer(source)
-        if (
-            weight.is_fixed
-            or not is_parameter(weight.x)
-            or not only_reader(weight.x)
-            or not only_reader(weight.y)
-        ):
+        stored, rounded = _ends_of(weight)
+        if not (is_parameter(stored) and only_reader(stored) and only_reader(rounded)):
             continue
-        if node.op_type == "Conv" or rank_of(weight.x) == 2:
+        if node.op_type == "Conv" or rank_of(stored) == 2:
             given = optional_input(node, BIAS)
             if given is None:
                 layers.append(_with_added_bias(Layer(node, weight, None, node.outputs[0])))

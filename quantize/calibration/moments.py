@@ -8,7 +8,7 @@ from quantize.ranks import Ranks
 from rewrites.values import Array
 
 # Covariances are pulled towards their diagonal, and the more so, the fewer rows there are for each input.
-_DAMPING, _DAMPING_PER_SHORTAGE = 0.003, 0.5
+_DAMPING, _DAMPING_PER_SHORTAGE = 0.003, 1.5
 
 
 class Moments:

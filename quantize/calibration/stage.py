@@ -7,7 +7,7 @@ import onnx_ir as ir
 from quantize.calibration.compensation import changes_rounding, compensate
 from quantize.calibration.equalization import equalize
 from quantize.calibration.mixed_precision import narrow_to_budget
-from quantize.calibration.options import CalibrateOptions, CalibrationReport
+from quantize.calibration.options import ROOMY_BITS, CalibrateOptions, CalibrationReport
 from quantize.calibration.ranges import set_activation_ranges, set_weight_ranges
 from quantize.calibration.sensitivity import SAMPLES_TO_PROBE
 from quantize.calibration.source import Source
@@ -38,6 +38,11 @@ def calibrate_in_place(model: ir.Model, options: CalibrateOptions, source: Sourc
     if options.average_bits is not None:
         narrowed = narrow_to_budget(model, options.average_bits, source.at_most(SAMPLES_TO_PROBE))
         report.narrowed = [name_of(quantizer.x) for quantizer in narrowed]
+    if options.reconstruct:
+        for quantizer in weights:
+            # Of so few levels, one more is worth over half a decibel.
+            if quantizer.grid.signed and quantizer.grid.num_bits < ROOMY_BITS:
+                quantizer.use_lowest_level()
     searched = set_activation_ranges(model, activations, options.calibrator, source)
     searched += set_weight_ranges(model, weights, options.calibrator)
     if corrects:

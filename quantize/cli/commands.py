@@ -41,7 +41,8 @@ def _job(
     # The other ranks may be on machines that lack the output's folder.
     model = open_for_output(path, arguments) if ranks.leads else open_model(path)
     images = ImageOptions(arguments.mean, arguments.std)
-    job = Job(model, arguments.data, images, arguments.threads, progress, ranks, rewriting)
+    untaught = vars(arguments).get("teacher") is None
+    job = Job(model, arguments.data, images, arguments.threads, progress, ranks, rewriting, untaught)
     job.files.reads(vars(arguments).get("plan"))
     job.files.writes("output", arguments.output)
     if arguments.external_data or data_file_of(arguments.output).is_file():

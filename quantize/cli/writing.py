@@ -68,7 +68,8 @@ def write_export(
     """
     evidence = Evidence(arguments.model, samples, arguments.seed, arguments.threads)
     if summary.training is not None and summary.training.held_out:
-        summary.measured_on, indices = "held-out", Split.of(len(samples), arguments.seed).judging
+        others = None if arguments.validation_data is None else len(samples)
+        summary.measured_on, indices = "held-out", Split.of(len(samples), arguments.seed, others).judging
     else:
         summary.measured_on = "given"
         indices = evidence.some(_SUMMARY_SAMPLES, _FEWEST_SUMMARY_SAMPLES, _SUMMARY_BYTES)

@@ -108,7 +108,7 @@ class Layer:
         return vector.reshape(self.shape[0], 1, -1, 1)
 
     def _affine_after(self, value: ir.Value) -> Affine | None:
-        while (node := only_reader(value)) is not None and is_op(node, "QuantizeLinear", "DequantizeLinear"):
+        while (node := only_reader(value)) is not None and _keeps_the_meaning(node):
             value = node.outputs[0]
         if node is None or not is_op(node, "Add", "Mul", "BatchNormalization"):
             return None
@@ -129,6 +129,10 @@ class Layer:
         if is_op(node, "Mul"):
             return Affine(node, index, vector.ravel(), np.zeros(1, np.float32))
         return Affine(node, index, np.ones(1, np.float32), vector.ravel())
+
+
+def _keeps_the_meaning(node: ir.Node) -> bool:
+    return is_op(node, "QuantizeLinear", "DequantizeLinear") or (is_op(node, "Sum") and len(node.inputs) == 1)
 
 
 def layers_in(graph: ir.Graph) -> dict[ir.Node, Layer]:

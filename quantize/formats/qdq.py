@@ -7,6 +7,7 @@ from quantize.bias import rounded_biases
 from quantize.blocks import Blocks
 from quantize.formats.activations import ActivationWriter
 from quantize.formats.integers import Pairs, opset_for
+from quantize.formats.shields import keep_float, keep_integer, products_at_risk, should_stay_float
 from quantize.formats.stems import pad_stems
 from quantize.formats.weights import write_bias, write_weight
 from quantize.plan import SHARES_GRID
@@ -14,20 +15,19 @@ from quantize.quantizer import Quantizer, quantizers_in
 from quantize.record import erase_record
 from quantize.targets import Target
 from quantize.targets.built_in import TENSORFLOW
-from quantize.targets.roles import must_not_fuse, origin_of
+from quantize.targets.roles import origin_of
 from rewrites.bodies import detach_bodies
 from rewrites.builder import DOMAIN, Builder
 from rewrites.editing import prune, replace_value
 from rewrites.errors import QuantizeError, describe
-from rewrites.layers import LINEAR_OPS
 from rewrites.passes.fold_constants import fold_constants
 from rewrites.passes.opset import with_opset
 from rewrites.passes.simplify import count_indices_from_start
 from rewrites.values import constant_of, input_of, is_op, name_of, optional_input
 
 
-def to_qdq(model: ir.Model, target: Target) -> ir.Model:
-    """The export of an eval graph, which is spent."""
+def to_qdq(model: ir.Model, target: Target, fused_at_load: bool) -> ir.Model:
+    """The export of an eval graph, which is spent. A file that is not `fused_at_load` is fused by us."""
     detach_bodies(model)
     model = with_opset(model, max(opset_for(quantizer, target) for quantizer in quantizers_in(model.graph)))
     graph = model.graph
@@ -41,8 +41,11 @@ def to_qdq(model: ir.Model, target: Target) -> ir.Model:
     tunes = target.style == "onnxruntime" and not any(
         quantizer.imported for quantizer in quantizers_in(graph)
     )
+    at_risk = products_at_risk(graph) if tunes and fused_at_load else set()
     _write(Pairs(op, target), shields=tunes)
     prune(graph)
+    for product in [node for node in graph if node in at_risk]:
+        keep_integer(op, product)
     if tunes and target is not TENSORFLOW:
         pad_stems(op)
     _spell_out_clamps_before_float8(op)
@@ -68,20 +71,8 @@ def _write(pairs: Pairs, shields: bool) -> None:
                     activations.write(quantizer)
         elif SHARES_GRID in node.metadata_props:
             activations.write_shared(node)
-        elif shields and (must_not_fuse(node) or _has_float_weight(node)):
-            _shield_float_layer(op, node)
-
-
-def _has_float_weight(node: ir.Node) -> bool:
-    return is_op(node, *LINEAR_OPS) and constant_of(node.inputs[1]) is not None
-
-
-def _shield_float_layer(op: Builder, layer: ir.Node) -> None:
-    """onnxruntime would itself quantize a float node between DQ and Q. A Sum of one term hides the DQ."""
-    x = input_of(layer, 0)
-    if is_op(origin_of(x), "DequantizeLinear"):
-        with op.scope(f"{layer.name}/keep_float"):
-            layer.replace_input_with(0, op.Sum(x))
+        elif shields and should_stay_float(node):
+            keep_float(op, node)
 
 
 def _spell_out_clamps_before_float8(op: Builder) -> None:

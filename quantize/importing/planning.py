@@ -20,6 +20,8 @@ from rewrites.values import Array, array_of, input_of, is_op
 
 logger = logging.getLogger("onnx_qat")
 
+CAME_FLOAT = "it is float in the model as it came"
+
 
 def import_plan(model: ir.Model, target: Target, options: RewriteOptions) -> Plan | None:
     """For a flattened model, which this edits. None if it has no grids, or if the options ask for others."""
@@ -44,7 +46,7 @@ def import_plan(model: ir.Model, target: Target, options: RewriteOptions) -> Pla
     plan = importer.plan
     for node in graph.all_nodes():
         if any(weight.value not in plan.placements for weight in weights_of(node)):
-            plan.left_float[node] = "it is float in the model as it came"
+            plan.left_float[node] = CAME_FLOAT
         elif is_linear_op(node, "DequantizeLinear") or node.op_type.startswith("QLinear"):
             plan.left_float[node] = (
                 "its integers cannot be simulated, so it stays as it is and passes no gradient"

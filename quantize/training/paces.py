@@ -9,6 +9,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from quantize.blocks import Blocks
 from quantize.quantizer import quantizers_in
 from quantize.record import LEARNED_RANGES, TRAINABLE_VARIABLES, Record
 from quantize.training.optimizers import Pace
@@ -24,8 +25,12 @@ _LARGEST_ERROR = 0.3
 def choose_paces(graph: ir.Graph, error: float, learning_rate: float | None) -> dict[str, Pace]:
     """A pace for each parameter and learned range. `error` is the outputs' noise relative to their signal."""
     record = Record.of(graph)
-    error = min(error, _LARGEST_ERROR)
-    axes = {name_of(quantizer.x): quantizer.axis for quantizer in quantizers_in(graph) if quantizer.is_weight}
+    weights = [quantizer for quantizer in quantizers_in(graph) if quantizer.is_weight]
+    # Imported weights lie on their grids, so the float model that they make shows none of their noise.
+    hidden = max((2 / quantizer.grid.steps for quantizer in weights if quantizer.imported), default=0.0)
+    error = min(max(error, hidden), _LARGEST_ERROR)
+    axes = {name_of(quantizer.x): quantizer.axis for quantizer in weights}
+    axes |= {name_of(blocks.weight): blocks.channel_axis for blocks in map(Blocks.of, weights) if blocks}
     paces = {}
     for name in record.collection(TRAINABLE_VARIABLES):
         if learning_rate is None:

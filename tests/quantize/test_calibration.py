@@ -191,12 +191,13 @@ def test_a_convolution_is_its_windows_times_its_matrices(weight, x, attributes):
     )
 
 
-def test_the_compensator_reports_the_true_error_and_lowers_it():
+@pytest.mark.parametrize("share", [1, 0.6], ids=["whole range", "clipped"])
+def test_the_compensator_reports_the_true_error_and_lowers_it(share):
     x = normal(0, 2, 400, 150) @ normal(1, 2, 150, 150) + normal(2, 2, 400, 1, scale=30)
     covariance, rows = (x.mT @ x / 400).astype(np.float64), normal(3, 2, 5, 150)
-    scales = np.abs(rows).max(axis=2) / 7
+    scales = share * np.abs(rows).max(axis=2, keepdims=True) / 7
     latent, errors = Compensator(covariance).round(rows, scales, (-7, 7))
-    misses = (np.rint(each / scales[..., None]) * scales[..., None] - rows for each in (latent, rows))
+    misses = (np.rint(each / scales).clip(-7, 7) * scales - rows for each in (latent, rows))
     compensated, nearest = (np.einsum("goi,gij,goj->go", miss, covariance, miss) for miss in misses)
     np.testing.assert_allclose(errors, compensated, rtol=1e-3)
     assert compensated.sum() < nearest.sum() / 3

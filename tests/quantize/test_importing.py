@@ -231,3 +231,21 @@ def test_other_widths_give_new_grids(tmp_path, caplog):
     assert {array.dtype.name for array in initializers(exported).values() if array.ndim > 1} == {"int4"}
     with pytest.raises(QuantizeError, match="keeps the grids that it came with"):
         quantize.quantize_model(model, images(16), reconstruct=True)
+
+
+def test_quantizing_a_partly_quantized_model_keeps_its_grids_and_adds_the_rest(tmp_path, caplog):
+    data = images(32)
+    model = by_onnxruntime(tmp_path, small_cnn(), data, op_types_to_quantize=["Gemm"], reduce_range=True)
+    whole = quantize.quantize_model(model, data)
+    assert "its float layers" in caplog.text
+    assert set(scales_in(model)) < set(scales_in(whole))
+    assert not [x for x in initializers(whole).values() if x.dtype.kind == "f" and x.ndim > 1]
+    assert sqnr_db(run_plain(model, data)[0], run_plain(whole, data)[0]) > 20
+    tuned = quantize.quantize_model(model, data, steps=1, teacher=small_cnn())
+    assert scales_in(tuned) == scales_in(model)
+
+
+def test_integer_operators_are_refused_by_name():
+    model = quantize.quantize_model(small_cnn(), images(16), format="qoperator")
+    with pytest.raises(QuantizeError, match=r"such as QLinearConv.*QDQ form"):
+        quantize.quantize_model(model, images(16))

@@ -52,6 +52,37 @@ def test_a_transformer_keeps_its_patterns():
     assert (after["QuantizeLinear"], after["DequantizeLinear"]) == (5, 1)
 
 
+@pytest.mark.parametrize(
+    ("shape", "body"),
+    [
+        *(
+            (shape, f"a = MatMul (x, w) {rest}")
+            for shape in ("N, 16", "4, 5, 16", "N, 5, 16")
+            for rest in (
+                "y = Add (a, b)",
+                "y = Add (x, a)",
+                "c = Add (a, b) r = Relu (c) d = MatMul (r, v) y = Add (d, b)",
+                "c = Add (a, b) r = Tanh (c) y = MatMul (r, v)",
+                "c = Add (a, x) y = MatMul (c, v)",
+            )
+        ),
+        ("N, 16", "a = Gemm (x, w, b) r = Relu (a) y = Erf (r)"),
+        ("N, 16", "a = Gemm (x, w, b) y = Relu (a)"),
+        ("N, 16", "a = Gemm (x, w) y = Add (a, b)"),
+        ("N, 16", "a = Gemm (x, w) r = Clip (a, low) y = Erf (r)"),
+    ],
+)
+def test_no_product_is_fused_into_a_float_kernel(shape, body):
+    weights = {name: normal(seed, 16, 16, scale=0.2) for seed, name in enumerate("wv")}
+    model = parse(
+        f"g (float[{shape}] x) => (float[{shape}] y) {{ {body} }}", b=normal(2, 16), low=-1.0, **weights
+    )
+    data = {"x": normal(3, 4, *map(int, shape.split(",")[1:]))}
+    exported = quickly(model, data)
+    assert not count_kernels(exported).keys() & {"Gemm", "FusedGemm", "MatMul", "FusedMatMul", "MatMulNBits"}
+    assert sqnr_db(run_plain(model, data)[0], run_plain(exported, data)[0]) > 25
+
+
 def test_the_full_target_uses_all_eight_bits():
     for target, largest in (("ort-cpu", 63), ("ort-cpu-full", 127)):
         exported = quickly(small_cnn(), images(16), target=target)

@@ -1,0 +1,62 @@
+"""A Sum of one term hides a pattern from onnxruntime, which would otherwise fuse it into something worse."""
+
+import onnx_ir as ir
+
+from quantize.targets.roles import must_not_fuse, origin_of
+from rewrites.builder import Builder
+from rewrites.editing import replace_uses
+from rewrites.layers import LINEAR_OPS
+from rewrites.topology import only_reader
+from rewrites.values import constant_of, input_of, is_op, optional_input, rank_of
+
+
+def should_stay_float(node: ir.Node) -> bool:
+    return must_not_fuse(node) or (is_op(node, *LINEAR_OPS) and constant_of(node.inputs[1]) is not None)
+
+
+def keep_float(op: Builder, node: ir.Node) -> None:
+    """onnxruntime would itself quantize a float node between DQ and Q."""
+    x = input_of(node, 0)
+    if is_op(origin_of(x), "DequantizeLinear"):
+        with op.scope(f"{node.name}/keep_float"):
+            node.replace_input_with(0, op.Sum(x))
+
+
+def products_at_risk(graph: ir.Graph) -> set[ir.Node]:
+    """Each Gemm, and each MatMul that onnxruntime could make one of. Ask while the shapes are known."""
+    all_static = all(x.shape is not None and x.shape.is_static() for x in graph.inputs)
+
+    def becomes_gemm(x: ir.Value) -> bool:
+        return all_static or rank_of(x) == 2 or (x.shape is not None and x.shape.is_static())
+
+    return {
+        node
+        for node in graph
+        if is_op(node, "Gemm") or (is_op(node, "MatMul") and becomes_gemm(input_of(node, 0)))
+    }
+
+
+def keep_integer(op: Builder, product: ir.Node) -> None:
+    """With a float result, a MatMul and an Add would become a float Gemm, and so would a Gemm and a Relu."""
+    y = product.outputs[0]
+    reader = only_reader(y)
+    if reader is None or not all(_comes_from_bytes(input_of(product, index)) for index in (0, 1)):
+        return
+    result = reader.outputs[0]
+    if is_op(product, "Gemm"):
+        fuses = is_op(reader, "Relu", "Clip") and not result.is_graph_output()
+    else:
+        # Before a QuantizeLinear, onnxruntime rounds a constant addend itself and has an integer Gemm.
+        has_bias = any(constant_of(x) is not None for x in reader.inputs)
+        fuses = is_op(reader, "Add") and not (has_bias and is_op(only_reader(result), "QuantizeLinear"))
+    if fuses:
+        uses = tuple(y.uses())
+        with op.scope(f"{product.name}/keep_integer"):
+            replace_uses(uses, op.Sum(y))
+
+
+def _comes_from_bytes(x: ir.Value) -> bool:
+    node = x.producer()
+    if node is None or not is_op(node, "DequantizeLinear") or (zero_point := optional_input(node, 2)) is None:
+        return False
+    return zero_point.dtype in (ir.DataType.UINT8, ir.DataType.INT8)
