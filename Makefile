@@ -16,7 +16,7 @@ $(VENV)/.installed: pyproject.toml $(KERNEL_SOURCES)
 	touch $@
 
 test: setup
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2
 
 demo: setup
 	$(BIN)/python -m models.fashion.demo build/demo

@@ -10,7 +10,7 @@ _ONLY_EXTENDED = frozenset(
     {
         *("Add", "Sub", "Mul", "Div", "Pow", "Equal", "GreaterOrEqual", "LessOrEqual", "Where", "CumSum"),
         *("Cast", "CastLike", "Constant", "ConstantOfShape", "Identity", "Shape", "Size"),
-        *("Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Split", "TopK"),
+        *("Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Split", "TopK", "Pad"),
         *("Conv", "ConvTranspose", "GlobalAveragePool", "GlobalMaxPool", "InstanceNormalization"),
         *("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "HardSigmoid", "HardSwish", "Mish", "Softplus"),
         *("Sin", "Cos", "Round", "GRU", "LSTM", "RNN", "MaxPool", "AveragePool"),
@@ -50,8 +50,9 @@ def _first_ir_version(dtype: ir.DataType) -> int:
 
 def _first_opset(node: ir.Node, current: int, at_least: int) -> int:
     first = schema_of(node.op_type, current).since_version
-    # Opset 22 changed where such a pool's last window may start.
-    extended = node.op_type in _ONLY_EXTENDED and not node.attributes.get_int("ceil_mode")
+    # Opset 22 changed where such a pool's last window may start, and 19 added this mode of padding.
+    changed = node.attributes.get_int("ceil_mode") or node.attributes.get_string("mode") == "wrap"
+    extended = node.op_type in _ONLY_EXTENDED and not changed
     while extended and first > at_least and onnx.defs.has(node.op_type, first - 1):
         older = schema_of(node.op_type, first - 1)
         if not _fits(node, older, schema_of(node.op_type, first)):

@@ -2,17 +2,46 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
+import quantize
+from quantize import targets
 from quantize.cli import main
 from tests.support import images, small_cnn
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+# Each page, and a file that its examples write.
+WITH_EXAMPLES = {
+    "../README.md": "report.html",
+    "compare.md": "report.html",
+    "data.md": "model.int8.onnx",
+    "exporting.md": "small.qoperator.onnx",
+    "models.md": "tuned.onnx",
+    "operators.md": None,
+    "preparing.md": "small.onnx",
+    "python.md": "observed.onnx",
+    "scripts.md": "report.html",
+    "targets.md": "npu.onnx",
+    "training.md": None,
+}
+# These have tests of their own, here or beside their subject, or show a syntax or a benchmark.
+TESTED_ELSEWHERE = {
+    "calibration.md",
+    "plans.md",
+    "long_runs.md",
+    "gradients.md",
+    "command.md",
+    "performance.md",
+}
 
 
 def blocks(page, language):
@@ -28,14 +57,48 @@ def folder(tmp_path, monkeypatch):
     np.savez("train.npz", **images(32))
 
 
-def test_the_python_examples(capsys):
-    for example in (
-        *blocks("python.md", "python"),
-        *blocks("calibration.md", "python"),
-        *blocks("training.md", "python"),
-    ):
-        exec(example, {})
-    assert {"small.onnx", "trained.onnx", "observed.onnx"} <= {path.name for path in Path().iterdir()}
+def make_what_is_taken_for_granted(text):
+    """The files that a page's examples read, and the names that they use."""
+    samples = images(32, seed=1)["image"]
+    for name in ("test.npz", "samples.npz"):
+        np.savez(name, image=samples)
+    if "photos/" in text:
+        Path("photos").mkdir()
+        for index, sample in enumerate(samples):
+            Image.fromarray((sample.T * 30 + 128).clip(0, 255).astype(np.uint8)).save(f"photos/{index}.png")
+        shutil.make_archive("photos", "zip", "photos")
+    for name in ("model.qdq.onnx", "small.onnx"):
+        if re.search(f"(quantize|compare model.onnx) {name}", text):
+            quantize.save(quantize.quantize_model("model.onnx", "train.npz", weight_bits=4), name)
+    if "export trained.onnx" in text:
+        graph = quantize.create_training_graph("model.onnx")
+        quantize.save(quantize.calibrate(graph, "train.npz"), "trained.onnx")
+    classes = np.arange(32) % 5
+    names = {"model": small_cnn(), "images": samples, "classes": classes, "data_loader": [(samples, classes)]}
+    return names | {"quantize": quantize}
+
+
+@pytest.mark.parametrize(("page", "written"), WITH_EXAMPLES.items())
+def test_the_examples(page, written, monkeypatch):
+    monkeypatch.setattr(targets, "_registered", dict(targets._registered))
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    commands = [line.partition(" > ")[0] for line in lines if line.startswith("onnx-qat ")]
+    names = make_what_is_taken_for_granted("\n".join(commands))
+    for command in commands:
+        assert main(shlex.split(command)[1:]) == 0, command
+    for example in blocks(page, "python"):
+        exec(example, dict(names) if page == "data.md" else {})
+    assert commands or blocks(page, "python")
+    assert written is None or Path(written).stat().st_size
+
+
+def test_no_page_has_examples_that_are_left_out():
+    pages = {page.name for page in PAGES[1:] if blocks(page.name, "(?:sh|python)")}
+    assert pages - TESTED_ELSEWHERE == WITH_EXAMPLES.keys() - {"../README.md"}
+
+
+def test_the_sensitivities_example(capsys):
+    exec(blocks("calibration.md", "python")[0], {})
     assert "classifier 40 " in capsys.readouterr().out
 
 
@@ -56,4 +119,6 @@ def test_the_checkpoint_example(capsys):
 def test_links(page):
     for file, anchor in re.findall(r"\]\(([\w./]+\.md)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
         headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(encoding="utf-8"), re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [
+            re.sub("[`,]", "", heading).lower().replace(" ", "-") for heading in headings
+        ]

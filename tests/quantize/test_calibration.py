@@ -291,3 +291,19 @@ def test_the_default_leaves_room_for_what_few_samples_did_not_show():
     assert x[:32].max() < input_range(x[:32])[1] < 1.5 * x.max()
     assert input_range(x) == (x.min(), x.max())
     assert input_range(x[:32].clip(-1, 1)) == pytest.approx((-1, 1))
+
+
+@pytest.mark.parametrize("options", [{}, {"block_size": 16}], ids=str)
+def test_reconstruction_uses_every_level_and_beats_the_nearest(options):
+    model = parse("g (float[N, 64] x) => (float[N, 24] y) { y = MatMul (x, w) }", w=normal(0, 64, 24))
+    train, test = ({"x": normal(seed, 256, 64) @ normal(3, 64, 64) ** 3} for seed in (1, 2))
+    nearest, rebuilt = (
+        quantize.quantize_model(model, train, weight_bits=4, **options, **method)
+        for method in ({"calibrator": "mse"}, {"reconstruct": True})
+    )
+    (wanted,), (before,), (after,) = (
+        run_plain(each, test, optimize=False) for each in (model, nearest, rebuilt)
+    )
+    assert sqnr_db(wanted, after) > sqnr_db(wanted, before) + 2
+    (levels,) = (x.astype(int) for x in initializers(rebuilt).values() if x.shape == (64, 24))
+    assert (levels.min(), levels.max()) == (-8, 7)

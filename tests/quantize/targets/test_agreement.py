@@ -48,8 +48,10 @@ def assert_each_node_agrees(graph, exported, data):
     feeds, wanted = dict(data), {}
     for node, index, twin in uses:
         x, fed = node.inputs[index], ir.val(f"{node.name}/fed_{index}", ir.DataType.FLOAT)
-        wanted[x.name] = simulated[twin], step_at(x, simulated[twin])
-        feeds[fed.name] = simulated[twin]
+        numbers = simulated[twin]
+        if "pad_channels" in x.producer().name:
+            numbers = np.pad(numbers, [(0, 0), (0, 4 - numbers.shape[1]), (0, 0), (0, 0)])
+        wanted[x.name], feeds[fed.name] = (numbers, step_at(x, numbers)), numbers
         exported.graph.inputs.append(fed)
         node.replace_input_with(index, fed)
     got = plain_session(with_outputs(exported, *wanted), optimize=False).run(list(wanted), feeds)

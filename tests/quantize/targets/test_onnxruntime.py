@@ -184,3 +184,9 @@ def test_a_small_stem_reads_four_channels(kernel, outputs, channels, bits):
         )
         > 45
     )
+
+
+def test_padding_that_wraps_keeps_its_opset():
+    text = 'g (float[N, 3, 8, 8] image) => (float[N, C, H, W] y) { a = Pad <mode = "wrap"> (image, p) y = Conv (a, w) }'
+    model = parse(text, 19, p=[0, 0, 1, 1] * 2, w=normal(0, 4, 3, 3, 3))
+    assert quickly(model, images(4)).opset_imports[""] == 19
