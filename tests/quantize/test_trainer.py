@@ -6,6 +6,7 @@ import pytest
 
 import quantize
 from quantize import QuantizeError, Session, Trainer, TrainOptions
+from quantize.diagnosis.history import recall_training
 from tests.support import as_proto, initializers, normal, parse, run_plain, sqnr_db
 from tests.training_support import (
     PLAIN_DESCENT,
@@ -264,3 +265,16 @@ def test_a_step_that_failed_leaves_no_state_to_hand_out(graph):
         list(trainer)
     with pytest.raises(QuantizeError, match="failed halfway"):
         trainer.to_model(best=False)
+
+
+def test_the_export_keeps_the_validated_losses():
+    graph = quantize.create_training_graph(small_cnn(), weight_bits=4)
+    results = []
+    options = {"steps": 4, "validate_every": 2}
+    trained = quantize.train(graph, images(32), callbacks=[results.append], **options)
+    trainer = quantize.Trainer(graph, images(32), quantize.TrainOptions(**options))
+    list(trainer)
+    for model in (trained, trainer.to_model()):
+        losses = recall_training(quantize.export(model)).losses
+        assert list(losses) == [0, 2, 4]
+        assert losses[4] == results[-1].validation_loss
