@@ -77,6 +77,7 @@ class Job:
         check_count("the number of threads", threads, 0)
         self.model_files, self.files = source_files(model), Destinations()
         self.files.reads(*self.model_files, data)
+        self.came_quantized = any(node.op_type == "DequantizeLinear" for node in model.graph)
         self._origin: Fingerprint = {}
         if rewriting is not None:
             self._origin = {"model": model_digest(model)} | settings_of(rewriting)

@@ -91,6 +91,8 @@ class Summary:
     comparison: Comparison | None = None
     # Whether the comparison's samples were kept out of training, were used by it, or were given for comparing.
     measured_on: str | None = None
+    # Whether what the keys call float is a model that came quantized.
+    quantized_input: bool | None = None
     left_float: dict[str, str] = field(default_factory=dict)
     plan: list[PlanRow] | None = None
     ranks: int = 1
@@ -109,11 +111,11 @@ class Summary:
 
     def as_lines(self) -> list[tuple[str, str]]:
         """Pairs of a heading and a text."""
-        lines = []
+        lines, reference = [], "the input" if self.quantized_input else "float"
         if self.output is not None:
             lines.append(("Wrote", self.output))
         if self.output_bytes is not None:
-            was = f", {self.output_bytes / self.float_bytes:.0%} of float" if self.float_bytes else ""
+            was = f", {self.output_bytes / self.float_bytes:.0%} of {reference}" if self.float_bytes else ""
             lines.append(("Size", _size(self.output_bytes) + was))
         if self.quantizers is not None:
             lines.append(
@@ -127,7 +129,7 @@ class Summary:
             sent = f", each adding {_size(self.training.bytes_per_step)} to a step" if self.training else ""
             lines.append(("Ranks", f"{self.ranks}{sent}"))
         if self.comparison is not None:
-            lines += _comparison_lines(self.comparison, self.measured_on)
+            lines += _comparison_lines(self.comparison, self.measured_on, reference)
         by_reason = defaultdict(list)
         for node, reason in self.left_float.items():
             by_reason[reason].append(node)
@@ -163,12 +165,16 @@ def _training_lines(report: TrainReport) -> list[tuple[str, str]]:
     return lines
 
 
-def _comparison_lines(comparison: Comparison, measured_on: str | None) -> list[tuple[str, str]]:
+def _comparison_lines(
+    comparison: Comparison, measured_on: str | None, reference: str
+) -> list[tuple[str, str]]:
     lines = [("Measured on", " ".join(filter(None, (str(comparison.samples), measured_on, "samples"))))]
     if comparison.agreement is not None:
-        lines.append(("Agreement", f"{comparison.agreement:.2%} with float"))
+        lines.append(("Agreement", f"{comparison.agreement:.2%} with {reference}"))
     if comparison.accuracy is not None:
-        lines.append(("Accuracy", f"{comparison.accuracy:.2%} (float: {comparison.float_accuracy:.2%})"))
+        lines.append(
+            ("Accuracy", f"{comparison.accuracy:.2%} ({reference}: {comparison.float_accuracy:.2%})")
+        )
     for name, decibels in comparison.sqnr_db.items():
         lines.append(("SQNR", f"{name}: " + ("not finite" if decibels is None else f"{decibels:.1f} dB")))
     return lines

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from quantize.data import Data, ImageOptions, open_samples
+from quantize.data.python_objects import is_array
 from quantize.diagnosis.history import remember_training
 from quantize.files import finished, open_model
 from quantize.job import Job
@@ -66,9 +67,11 @@ class Trainer:
         """Update the variables once, and validate, log, call back and save as the options say.
 
         Args:
-            batch: Samples to take in place of the data's next batch, in any number. With several ranks, this
-                rank's share of them.
+            batch: Samples to take in place of the data's next batch, in any number: a mapping, an array, or
+                the inputs and labels that a DataLoader yields. With several ranks, this rank's share of them.
         """
+        if isinstance(batch, tuple | list) and batch and is_array(batch[-1]):
+            batch = [batch]
         with self._ranks.together():
             inputs = required_inputs(self._run.model.graph)
             return self._loop.step(None if batch is None else open_samples(batch, inputs))

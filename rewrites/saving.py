@@ -71,5 +71,5 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def _cannot_write(path: Path, error: OSError) -> QuantizeError:
     return QuantizeError(
-        f"cannot write '{path}' ({error.strerror}); choose a folder that exists and has room"
+        f"cannot write '{path}' ({error.strerror or error}); choose a folder that exists and has room"
     )

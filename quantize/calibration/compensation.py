@@ -78,7 +78,7 @@ def compensate(model: ir.Model, weights: set[Quantizer], reconstruct: bool, sour
                 source.progress.advance(1)
     except OSError as error:
         raise QuantizeError(
-            f"cannot keep activations in '{tempfile.gettempdir()}' ({error.strerror}); "
+            f"cannot keep activations in '{tempfile.gettempdir()}' ({error.strerror or error}); "
             "point TMPDIR at a larger disk, or use fewer calibration samples"
         ) from error
     return done

@@ -64,7 +64,7 @@ class Checkpoint:
         except OSError as error:
             kept = ", and it will go on from the last checkpoint" if path.exists() else ""
             raise QuantizeError(
-                f"cannot write the checkpoint '{path}' ({error.strerror}); make room and run again{kept}"
+                f"cannot write the checkpoint '{path}' ({error.strerror or error}); make room and run again{kept}"
             ) from None
 
 

@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             speaks = is_first_on_its_machine()
             raise
         speaks = ranks.leads
-        with contextlib.redirect_stdout(sys.stdout if speaks else io.StringIO()):
+        with ranks.together(), contextlib.redirect_stdout(sys.stdout if speaks else io.StringIO()):
             arguments = parse_arguments(argv)
         with _raising_on_sigterm(), watching(speaks) as progress:
             summary = run_command(arguments, progress, ranks)

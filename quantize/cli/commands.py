@@ -60,7 +60,7 @@ def quantize(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
     calibration = options_among(CalibrateOptions, vars(arguments))
     job = _job(arguments.model, arguments, progress, ranks, _rewriting(arguments))
     summary = _about(job.model)
-    summary.float_bytes = bytes_of(job.model_files)
+    summary.float_bytes, summary.quantized_input = bytes_of(job.model_files), job.came_quantized
     summary.training = job.train(training, calibration)
     summary.calibration = job.calibration
     if not ranks.leads:

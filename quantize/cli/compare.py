@@ -69,7 +69,9 @@ def compare(arguments: Namespace, progress: Progress) -> Summary:
         options = ExamineOptions(arguments.layer_samples, seed=arguments.seed, threads=arguments.threads)
         try:
             report.diagnosis = examine(arguments.float, arguments.quantized, samples, options, progress)
-            report.advice = advise(summary.comparison, report.diagnosis, report.training)
+            report.advice = advise(
+                summary.comparison, report.diagnosis, report.training, summary.exit_status != 0
+            )
         except QuantizeError as error:
             logger.warning("the report has no figures by layer: %s", error)
     if arguments.html is not None:

@@ -10,6 +10,7 @@ from quantize.diagnosis.history import History
 from quantize.options import DEFAULT_BITS
 
 _GOOD_SQNR_DB = 30
+_MUCH_CLIPPED = 0.01
 _STEPS, _LONGER = 300, 4
 
 
@@ -21,18 +22,20 @@ class Advice:
     flags: list[str] = field(default_factory=list)
 
 
-def advise(comparison: Comparison, found: Diagnosis, training: History | None) -> Advice:
+def advise(comparison: Comparison, found: Diagnosis, training: History | None, missed_gate: bool) -> Advice:
     quantized = [each for each in found.layers if each.tensors]
     if not quantized:
         return Advice(["No quantized layer of the float model was found. Check the files and their order."])
     advice = Advice()
-    if comparison.sqnr_db and all(
-        db is not None and db >= _GOOD_SQNR_DB for db in comparison.sqnr_db.values()
-    ):
+    is_good = all(db is not None and db >= _GOOD_SQNR_DB for db in comparison.sqnr_db.values())
+    if comparison.sqnr_db and is_good and not missed_gate:
         advice.reasons.append(f"Every output is above {_GOOD_SQNR_DB} dB, so accuracy needs no change.")
     else:
         _on_fusion(advice, found)
-        _on_damage(advice, found, max(training.losses) if training else 0)
+        if (reason := _on_other_function(found) or _on_clipping(found)) is not None:
+            advice.reasons.append(reason)
+        else:
+            _on_damage(advice, found, max(training.losses) if training else 0)
     rounded = (each for each in quantized if each.is_layer and each.weights and each.activations)
     if slow := [each.name for each in rounded if each.integer is False and each.op_type != "Gather"]:
         advice.reasons.append(
@@ -53,6 +56,29 @@ def _on_fusion(advice: Advice, found: Diagnosis) -> None:
     advice.reasons.append(reason)
 
 
+def _on_other_function(found: Diagnosis) -> str | None:
+    if not found.computes_something_else:
+        return None
+    where = f", from '{layer.name}' on" if (layer := found.first_astray()) else ""
+    return (
+        f"Rounding explains little of the error: the file computes something else than the float model{where}. "
+        "Look for a lost Relu or other weights, or quantize the float model again."
+    )
+
+
+def _on_clipping(found: Diagnosis) -> str | None:
+    """A narrow grid clips on purpose."""
+    roomy = (each for each in found.by_damage() if (each.activation_bits or 0) >= ROOMY_BITS)
+    clipping = [each for each in roomy if (each.clipped or 0) >= _MUCH_CLIPPED]
+    if sum(each.damage_share or 0 for each in clipping) <= 0.5:
+        return None
+    return (
+        f"Most damage comes from {quoted([each.name for each in clipping])}, whose ranges clip up to "
+        f"{max(each.clipped or 0 for each in clipping):.1%} of these values. Calibrate on more samples, "
+        "and on ones that are like these and prepared in the same way."
+    )
+
+
 def _on_damage(advice: Advice, found: Diagnosis, steps_so_far: int) -> None:
     culprits, rules = found.culprits(), []
     for each in culprits:
@@ -60,6 +86,11 @@ def _on_damage(advice: Advice, found: Diagnosis, steps_so_far: int) -> None:
         advice.reasons.append(f"'{each.name}' does {each.damage_share:.0%} of the damage, {cause}.")
         rules.append("\n".join(("[[rule]]", f"match = {_toml_string(each.name)}", *settings, "")))
     advice.plan = "\n".join(rules)
+    widths = {each.weight_bits >= ROOMY_BITS for each in found.layers if each.is_layer and each.weight_bits}
+    if "\nweight_bits" in advice.plan and len(widths) > 1:
+        advice.reasons.append(
+            "If the widths came from --average-bits, raise it to make room for these rules."
+        )
     if sum(each.damage_share or 0 for each in culprits) < 0.75:
         subject = "The rest of the damage" if culprits else "The damage"
         cure = (

@@ -103,9 +103,12 @@ def _examine(
     trial = _Trial(
         reference, Switchboard(reference.model, switched, rescaling, shapes, options.threads), batches
     )
-    _share_damage(trial, {part: layers[part] for part in switched}, found, progress)
+    total = _share_damage(trial, {part: layers[part] for part in switched}, found, progress)
+    if len(switched) < _MOST_SWITCHED and not matching.unmatched:
+        found.explained_noise = max(total, _FLOAT_NOISE)
     unfused = file.session(Backend(threads=options.threads, optimize=False).options())
-    found.fusion_noise = trial.noise_of(kernels.session) / max(trial.noise_of(unfused), _FLOAT_NOISE)
+    found.noise = trial.noise_of(unfused)
+    found.fusion_noise = trial.noise_of(kernels.session) / max(found.noise, _FLOAT_NOISE)
     return found
 
 
@@ -160,7 +163,8 @@ class _Trial:
 
 def _share_damage(
     trial: _Trial, layers: dict[Part, LayerFindings], found: Diagnosis, progress: Progress
-) -> None:
+) -> float:
+    """Returns the sum of the layers' noise."""
     progress.start("Trying each layer", len(layers))
     noise = {}
     for part in layers:
@@ -177,3 +181,4 @@ def _share_damage(
             each.weight_share = (
                 min(trial.damage(part, activations=False) / noise[part], 1) if each.weights else 0
             )
+    return total

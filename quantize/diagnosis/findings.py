@@ -9,6 +9,8 @@ _MOST_CULPRITS = 8
 _LEAST_GUILTY_SHARE = 0.05
 # Chance alone can make one session twice as noisy as another, as a flipped rounding changes all that follows.
 _GUILTY_FUSION = 2.5
+# Errors that feed each other can make a few times their sum, but not this much.
+_UNEXPLAINED_NOISE = 30
 
 
 @dataclass
@@ -72,12 +74,24 @@ class Diagnosis:
     unmatched: list[str] = field(default_factory=list)
     # How many times more noise the outputs have in a default session than with its optimizations off.
     fusion_noise: float = 1.0
+    # The outputs' noise with the optimizations off, and the sum of what each layer makes alone, if all were tried.
+    noise: float = 0.0
+    explained_noise: float | None = None
     # Whether every activation has a signed grid, as runtimes demand that have nothing wider than 8 bits.
     all_signed: bool = False
 
     @property
     def fusion_is_to_blame(self) -> bool:
         return self.fusion_noise >= _GUILTY_FUSION
+
+    @property
+    def computes_something_else(self) -> bool:
+        return self.explained_noise is not None and self.noise > _UNEXPLAINED_NOISE * self.explained_noise
+
+    def first_astray(self) -> LayerFindings | None:
+        """The first layer whose result is about as wrong as the outputs."""
+        known = (each for each in self.layers if each.sqnr_db is not None)
+        return next((each for each in known if 10 ** (-(each.sqnr_db or 0) / 10) > self.noise / 4), None)
 
     def by_damage(self) -> list[LayerFindings]:
         return sorted(

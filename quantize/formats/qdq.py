@@ -7,7 +7,13 @@ from quantize.bias import rounded_biases
 from quantize.blocks import Blocks
 from quantize.formats.activations import ActivationWriter
 from quantize.formats.integers import Pairs, opset_for
-from quantize.formats.shields import keep_float, keep_integer, products_at_risk, should_stay_float
+from quantize.formats.shields import (
+    isolate_reductions,
+    keep_float,
+    keep_integer,
+    products_at_risk,
+    should_stay_float,
+)
 from quantize.formats.stems import pad_stems
 from quantize.formats.weights import write_bias, write_weight
 from quantize.plan import SHARES_GRID
@@ -48,6 +54,8 @@ def to_qdq(model: ir.Model, target: Target, fused_at_load: bool) -> ir.Model:
         keep_integer(op, product)
     if tunes and target is not TENSORFLOW:
         pad_stems(op)
+    if target.isolates_reductions:
+        isolate_reductions(op)
     _spell_out_clamps_before_float8(op)
     prune(graph)
     graph.sort()

@@ -10,11 +10,11 @@ from quantize.options import RewriteOptions
 from quantize.plan import Placement, Plan
 from quantize.targets import Target
 from quantize.targets.built_in import TENSORFLOW
-from quantize.targets.roles import clamp_bounds
+from quantize.targets.roles import KNOWN_RANGES, clamp_bounds, readers_of_weight
 from rewrites.builder import Builder
 from rewrites.editing import prune, replace_value
 from rewrites.inference import infer_shapes
-from rewrites.layers import weights_of
+from rewrites.layers import LINEAR_OPS, weights_of
 from rewrites.passes.fold_constants import fold_constants
 from rewrites.values import Array, array_of, input_of, is_op
 
@@ -44,6 +44,8 @@ def import_plan(model: ir.Model, target: Target, options: RewriteOptions) -> Pla
     graph.sort()
     infer_shapes(model)
     plan = importer.plan
+    if not target.integer_biases:
+        plan.bias_scales.clear()
     for node in graph.all_nodes():
         if any(weight.value not in plan.placements for weight in weights_of(node)):
             plan.left_float[node] = CAME_FLOAT
@@ -74,11 +76,41 @@ def _reason_to_start_anew(stretches: list[Stretch], target: Target, options: Rew
         return "float8 was asked for"
     if options.symmetric and not all(each.grid.signed for each in activations):
         return "they are not symmetric"
-    if any(each.grid.num_bits not in target.activation_bits for each in activations) or (
-        target.activations == "unsigned" and any(each.stored.dtype.is_signed() for each in activations)
-    ):
+    if not all(_can_run(target, each) for each in stretches):
         return f"{target.name} cannot run them"
     return None
+
+
+def _can_run(target: Target, stretch: Stretch) -> bool:
+    stored, grid, is_activation = stretch.stored, stretch.grid, not stretch.source.is_initializer()
+    if is_activation and not (
+        grid.num_bits in target.activation_bits
+        and not (target.activations == "unsigned" and stored.dtype.is_signed())
+    ):
+        return False
+    if target.style == "onnxruntime":  # It runs any other pair, at worst in float.
+        return True
+    if (target.activations == "signed" and not grid.signed) or (grid.is_float8 and not target.float8):
+        return False
+    if is_activation:
+        return stored.axis is None and (not target.binary_fixed_ranges or _has_binary_scale(stretch))
+    readers = [node for end in stretch.ends for node in readers_of_weight(end.outputs[0])]
+    if stored.block_size is not None:
+        return stored.block_size in target.block_sizes and grid.num_bits in target.block_bits
+    per_tensor_only = any(is_op(node, *target.unsigned_weights) for node in readers)
+    fits = grid.num_bits <= max(target.weight_bits) or not any(is_op(node, *LINEAR_OPS) for node in readers)
+    loads = not any(is_op(node, *target.float_weights) for node in readers)
+    return fits and loads and not (per_tensor_only and stored.axis is not None)
+
+
+def _has_binary_scale(stretch: Stretch) -> bool:
+    """Only a Sigmoid or Tanh of 16 bits cannot do without."""
+    writer, stored = stretch.source.producer(), stretch.stored
+    if stretch.grid.num_bits < 16 or writer is None or not is_op(writer, "Sigmoid", "Tanh"):
+        return True
+    low, high = KNOWN_RANGES[writer.op_type]
+    scale = (high - low) / (1 << 16)
+    return bool(stored.scale == scale and stored.zero_point == stored.levels[0] - low / scale)
 
 
 class _Importer:

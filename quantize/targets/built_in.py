@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from quantize.targets.profile import Target
-from rewrites.layers import LINEAR_OPS
+from rewrites.layers import LINEAR_OPS, RECURRENT_OPS
 
 _POOLS = ("AveragePool", "GlobalAveragePool")
 
@@ -34,8 +34,10 @@ OPENVINO = Target(
     layers=("Conv", "Gemm", "MatMul"),
     integer_outputs=("Conv",),
     integer_ops=("Add", "Concat", *_POOLS),
+    float_weights=RECURRENT_OPS,
     rounds_skips=True,
     shares_concat_grids=True,
+    isolates_reductions=True,
     saturates=True,
     packs_weights=True,
 )

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Literal, get_args
 
+import onnx
+
 from quantize.options import ExportFormat, check_choice
 from rewrites.errors import QuantizeError
 from rewrites.layers import LINEAR_OPS
@@ -18,8 +20,8 @@ class Target:
 
     Attributes:
         name: What `target=` and `--target` call it.
-        weight_bits: The widths that weights may have, up to 8.
-        activation_bits: The widths that activations may have, from 4 to 16.
+        weight_bits: The widths that weights may have, from 2 to 16.
+        activation_bits: The widths that activations may have, from 2 to 16.
         activations: "either" means unsigned, unless the user asks for symmetric ones.
         float8: Whether it runs float8 E4M3 in place of integers.
         block_sizes: The sizes of blocks that it runs weight-only matrix products with, if any.
@@ -29,9 +31,11 @@ class Target:
         integer_outputs: The layers that also write integers.
         integer_biases: The layers whose bias is int32, at the input's scale times the weight's.
         unsigned_weights: The operators whose weights are unsigned and per tensor, not symmetric and per channel.
+        float_weights: The operators whose weights it cannot load as integers.
         integer_ops: Other operators that write integers if they read only integers.
         rounds_skips: Whether an Add reads a Conv's output as it is, and its other input as integers.
         shares_concat_grids: Whether all inputs of a Concat must lie on one grid.
+        isolates_reductions: Whether a Reduce operator must be kept from fusing with its neighbours.
         saturates: Whether kernels may add pairs of products in 16 bits, which limits weights to 7.
         binary_fixed_ranges: Whether the scale after Sigmoid, Softmax and Tanh must be a power of two.
         narrowest_range: No range is narrower than this.
@@ -55,9 +59,11 @@ class Target:
     integer_outputs: Sequence[str] = ()
     integer_biases: Sequence[str] = ()
     unsigned_weights: Sequence[str] = ()
+    float_weights: Sequence[str] = ()
     integer_ops: Sequence[str] = ()
     rounds_skips: bool = False
     shares_concat_grids: bool = False
+    isolates_reductions: bool = False
     saturates: bool = False
     binary_fixed_ranges: bool = False
     narrowest_range: float = 0.0
@@ -78,6 +84,10 @@ class Target:
             check_choice("a format of the target", format, get_args(ExportFormat))
         for layer in (*self.layers, *self.integer_outputs, *self.integer_biases):
             check_choice("a layer of the target", layer, LINEAR_OPS)
+        for op_type in (*self.unsigned_weights, *self.float_weights, *self.integer_ops):
+            if not isinstance(op_type, str) or not onnx.defs.has(op_type):
+                known = sorted(schema.name for schema in onnx.defs.get_all_schemas())
+                check_choice("an operator of the target", op_type, known)
         for label in ("weight_bits", "activation_bits", "block_bits"):
             widths = getattr(self, label)
             if not widths or not set(widths) <= set(range(2, 17)):

@@ -35,6 +35,8 @@ def _layer(planner: Planner, node: ir.Node) -> None:
     weight = planner.weight(node, weights[0], _could_saturate(node, x))
     if is_op(node, *planner.target.integer_biases) and weights[0].layer_input == 1:
         planner.bias(node, x, weight)
+    if planner.target.style == "groups" and weights[0].reader is not node and weight.axis is None:
+        planner.plan.sharing[weights[0].reader] = weight
     _output_of_layer(planner, node)
 
 
@@ -127,6 +129,10 @@ def _weights_only(planner: Planner, node: ir.Node) -> None:
         _look_up(planner, node)
 
 
+def _float_weights(planner: Planner, node: ir.Node) -> None:
+    planner.plan.left_float[node] = f"{planner.target.name} cannot load its weights as integers"
+
+
 def _look_up(planner: Planner, node: ir.Node) -> None:
     """Rows keep their table's grid, unless the activations have another width."""
     table = planner.plan.placements[input_of(node, 0)]
@@ -138,6 +144,8 @@ def _look_up(planner: Planner, node: ir.Node) -> None:
 
 def _rule_for(planner: Planner, node: ir.Node) -> Callable[[Planner, ir.Node], None] | None:
     reads_activations = node.graph is planner.plan.graph and planner.options.block_size is None
+    if is_op(node, *planner.target.float_weights) and weights_of(node):
+        return _float_weights
     if reads_activations and is_op(node, *planner.target.layers):
         return _layer
     if weights_of(node):

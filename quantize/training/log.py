@@ -43,5 +43,5 @@ def _explained(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise QuantizeError(
-            f"cannot write the log '{path}' ({error.strerror}); make room or name another"
+            f"cannot write the log '{path}' ({error.strerror or error}); make room or name another"
         ) from None

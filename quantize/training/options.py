@@ -7,6 +7,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from typing import Literal, get_args
 
+import numpy as np
+
 from quantize.data import Data
 from quantize.options import check_choice, check_count
 from rewrites.errors import QuantizeError
@@ -68,6 +70,10 @@ class TrainOptions:
     callbacks: Sequence[Callback] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
+        # NumPy's numbers would carry their types into the step's graph.
+        for name, given in vars(self).items():
+            if isinstance(given, np.generic):
+                object.__setattr__(self, name, given.item())
         check_count("the number of steps", self.steps, 0)
         check_count("the batch size", self.batch_size, 1)
         check_count("the seed", self.seed, 0)

@@ -20,6 +20,7 @@ _WEIGHT_RATE = 0.2
 _VECTOR_RATE = 0.01
 _RANGE_RATE = 0.03
 _LARGEST_ERROR = 0.3
+_FEW_STEPS = 15
 
 
 def choose_paces(graph: ir.Graph, error: float, learning_rate: float | None) -> dict[str, Pace]:
@@ -39,8 +40,12 @@ def choose_paces(graph: ir.Graph, error: float, learning_rate: float | None) -> 
             )
         else:
             paces[name] = Pace(np.array(learning_rate), normalized=False)
-    range_rate = np.array(0.0 if learning_rate == 0 else error * _RANGE_RATE)
-    return paces | dict.fromkeys(record.collection(LEARNED_RANGES), Pace(range_rate, True, logarithmic=True))
+    # A weight's range moves its outer levels by more steps, the more there are, and that undoes their rounding.
+    steps = {name_of(end): q.grid.steps for q in weights if not q.is_fixed for end in q.range_variables}
+    for name in record.collection(LEARNED_RANGES):
+        rate = 0.0 if learning_rate == 0 else error * _RANGE_RATE * min(1, _FEW_STEPS / steps.get(name, 1))
+        paces[name] = Pace(np.array(rate), normalized=True, logarithmic=True)
+    return paces
 
 
 def _unit(parameter: Array, channel_axis: int | None) -> Array:

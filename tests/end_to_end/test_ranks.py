@@ -164,3 +164,12 @@ def test_shares_hold_every_item_once_and_whole_batches_where_they_can(count, uni
         shares.append(list(ranks.share_of(range(count), unit)))
     assert list(map(len, shares)) == sizes
     assert [item for share in shares for item in share] == list(range(count))
+
+
+@pytest.mark.skipif(MPIEXEC is None, reason="needs the packages mpich and mpi4py")
+def test_a_bad_flag_on_one_rank_ends_the_job(tmp_path):
+    command = ["-n", "1", sys.executable, "-m", "quantize", "plan", "model.onnx"]
+    environment = os.environ | {"MPIEXEC_TIMEOUT": str(DEADLINE_SECONDS)}
+    line = [MPIEXEC, *command, ":", *command, "--newer"]
+    done = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("error: on rank 1"), "--newer" in done.stderr) == (2, 1, True)

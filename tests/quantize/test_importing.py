@@ -9,6 +9,7 @@ from onnxruntime.quantization import QuantType
 
 import quantize
 from quantize import QuantizeError
+from quantize.cli import main
 from quantize.grid import NUMPY
 from quantize.importing.stored_grid import StoredGrid
 from quantize.record import Record
@@ -249,3 +250,46 @@ def test_integer_operators_are_refused_by_name():
     model = quantize.quantize_model(small_cnn(), images(16), format="qoperator")
     with pytest.raises(QuantizeError, match=r"such as QLinearConv.*QDQ form"):
         quantize.quantize_model(model, images(16))
+
+
+INT8, UINT8, UINT16 = (getattr(quantization.QuantType, name) for name in ("QInt8", "QUInt8", "QUInt16"))
+SYMMETRIC = {"ActivationSymmetric": True}
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "kept"),
+    [
+        ("tensorrt", {"extra_options": SYMMETRIC}, True),
+        ("tensorrt", {"extra_options": SYMMETRIC | {"WeightSymmetric": False}}, False),
+        ("qnn", {"activation_type": UINT8, "weight_type": UINT8}, True),
+        ("qnn", {"activation_type": UINT8, "per_channel": True}, False),
+        ("qnn", {"activation_type": UINT16, "weight_type": UINT16, "nodes_to_exclude": ["tanh"]}, False),
+        ("qnn", {"activation_type": UINT16, "weight_type": INT8}, False),
+    ],
+    ids=["symmetric", "zero points", "per tensor", "per channel", "16-bit weights", "a free grid after Tanh"],
+)
+def test_grids_are_kept_only_if_the_target_runs_them(tmp_path, caplog, target, options, kept):
+    weights = {"w": normal(0, 8, 8) + 0.5, "v": normal(1, 8, 8), "b": normal(2, 8)}
+    text = "g (float[4, 8] x) => (float[4, 8] y) { a = Gemm (x, w, b) [tanh] t = Tanh (a) y = Gemm (t, v) }"
+    data = {"x": normal(3, 4, 8, scale=0.3)}
+    model = by_onnxruntime(tmp_path, parse(text, 21, **weights), data, **options)
+    exported = quantize.quantize_model(model, data, target=target)
+    assert (f"{target} cannot run them" in caplog.text) != kept
+    if kept:
+        np.testing.assert_array_equal(
+            *(run_plain(each, data, optimize=False)[0] for each in (model, exported))
+        )
+    if target == "tensorrt":
+        arrays = initializers(exported)
+        assert not any(
+            x.dtype == np.int32 or ("zero_point" in name and x.any()) for name, x in arrays.items()
+        )
+
+
+def test_the_summary_does_not_call_a_quantized_input_float(tmp_path, capsys):
+    by_onnxruntime(tmp_path, small_cnn(), images(16))
+    np.savez(tmp_path / "data.npz", **images(16))
+    files = [tmp_path / "quantized.onnx", "--data", tmp_path / "data.npz", "-o", tmp_path / "again.onnx"]
+    assert main(["quantize", *map(str, files)]) == 0
+    out = capsys.readouterr().out
+    assert ("with the input" in out, "with float" in out) == (True, False)

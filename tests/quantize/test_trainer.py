@@ -7,7 +7,7 @@ import pytest
 import quantize
 from quantize import QuantizeError, Session, Trainer, TrainOptions
 from quantize.diagnosis.history import recall_training
-from tests.support import as_proto, initializers, normal, parse, run_plain, sqnr_db
+from tests.support import as_proto, images, initializers, normal, parse, run_plain, small_cnn, sqnr_db
 from tests.training_support import (
     PLAIN_DESCENT,
     W,
@@ -278,3 +278,10 @@ def test_the_export_keeps_the_validated_losses():
         losses = recall_training(quantize.export(model)).losses
         assert list(losses) == [0, 2, 4]
         assert losses[4] == results[-1].validation_loss
+
+
+@pytest.mark.parametrize("batch", [(X, LABELS), [X, LABELS], ({"x": X}, LABELS), [(X, LABELS)]], ids=range(4))
+def test_a_step_takes_what_a_data_loader_yields(batch):
+    options = TrainOptions(np.int64(1), learning_rate=np.float64(0.1), seed=np.int32(1))
+    one, other = (Trainer(linear_graph(), LABELLED, options, threads=1) for _ in range(2))
+    assert one.step(batch).loss == other.step(LABELLED).loss

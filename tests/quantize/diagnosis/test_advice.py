@@ -8,7 +8,7 @@ import pytest
 import quantize
 from quantize.diagnosis.history import remember_training
 from quantize.training.options import TrainReport
-from tests.support import normal, parse
+from tests.support import images, normal, parse, small_cnn
 
 NAME = 'we"ak\\ [1]*\x1b[2J\U000e0001é'
 
@@ -68,3 +68,33 @@ def test_a_good_file_needs_nothing(given, export, compare):
     export()
     advice = compare()["advice"]
     assert (advice["plan"], advice["flags"], "needs no change" in advice["reasons"][0]) == ("", [], True)
+
+
+def test_a_missed_gate_gets_advice_however_good_the_file(given, export, run):
+    weight = normal(0, 16, 1) + normal(1, 16, 8, scale=0.01)
+    given(
+        parse("g (float[N, 16] x) => (float[N, 8] y) { y = MatMul (x, w) }", w=weight),
+        {"x": normal(2, 256, 16)},
+    )
+    assert export()["sqnr_db"]["y"] > 30
+    status, out, _ = run("compare float.onnx small.onnx --data data.npz --min-agreement 100%")
+    assert (status, "needs no change" in out, "[[rule]]" in out) == (1, False, True)
+
+
+def test_clipping_is_put_down_to_the_calibration_data(given, compare):
+    data = images(32)
+    given(small_cnn(), data, quantize.quantize_model(small_cnn(), {"image": data["image"] * 0.2}))
+    advice = compare()["advice"]
+    assert (advice["plan"], advice["flags"]) == ("", [])
+    assert "Calibrate on more samples" in advice["reasons"][0]
+
+
+def test_a_lost_relu_is_not_put_down_to_rounding(given, compare):
+    text = """g (float[N, 16] x) => (float[N, 16] y) {
+        [one] a = MatMul (x, p)  [two] b = MatMul (a, q)  c = %s (b)  y = MatMul (c, r) }"""
+    weights, data = dict(zip("pqr", normal(0, 3, 16, 16), strict=True)), {"x": normal(1, 64, 16)}
+    wrong = quantize.quantize_model(parse(text % "Identity", **weights), data, calibrator="minmax")
+    given(parse(text % "Relu", **weights), data, wrong)
+    advice = compare()["advice"]
+    assert (advice["plan"], advice["flags"]) == ("", [])
+    assert "computes something else than the float model, from 'two' on" in advice["reasons"][0]

@@ -99,7 +99,7 @@ def test_every_layer_can_be_found(browser, given, show, count):
     assert texts(browser, "tbody tr:not([hidden]) bdi") == ["/blocks.17/feed_forward/MatMul"]
 
 
-def test_names_stay_text_and_histograms_show_what_is_clipped(browser, given, show):
+def test_names_stay_text_and_histograms_show_what_is_clipped(browser, given, show, monkeypatch):
     model, small = onnx.ModelProto.FromString(by_hand.FLOAT.SerializeToString()), by_hand.quantized()
     model.graph.node[0].name = HOSTILE
     model.graph.node[1].output[0] = model.graph.node[2].input[0] = HOSTILE + "'"
@@ -109,7 +109,12 @@ def test_names_stay_text_and_histograms_show_what_is_clipped(browser, given, sho
     report = show()
     assert (browser.title, len(texts(browser, "script, img"))) == ("small.onnx against float.onnx", 1)
     assert texts(browser, "tbody bdi") == [HOSTILE, "second"]
-    assert texts(browser, "#plan") == [report["advice"]["plan"].rstrip()]
+    assert "Calibrate on more samples" in report["advice"]["reasons"][0]
+    # So that the name also reaches a rule.
+    monkeypatch.setattr("quantize.diagnosis.advice._MUCH_CLIPPED", 1)
+    report = show()
+    assert texts(browser, "#plan") == [report["advice"]["plan"].rstrip()] != [""]
+    assert len(texts(browser, "script, img")) == 1
     assert texts(browser, ".activation figcaption") == ["8-bit, -1.51 to 1.5", "8-bit, 0 to 5.1"]
     outside = (
         "return [...document.querySelectorAll('#layer-1 .outside')].map(path => path.getBBox().width > 0)"

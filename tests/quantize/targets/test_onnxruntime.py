@@ -69,17 +69,21 @@ def test_a_transformer_keeps_its_patterns():
         ("N, 16", "a = Gemm (x, w, b) r = Relu (a) y = Erf (r)"),
         ("N, 16", "a = Gemm (x, w, b) y = Relu (a)"),
         ("N, 16", "a = Gemm (x, w) y = Add (a, b)"),
+        ("N, 16", "a = Gemm (x, w, b) r = Tanh (a) y = Erf (r)"),
         ("N, 16", "a = Gemm (x, w) r = Clip (a, low) y = Erf (r)"),
     ],
 )
-def test_no_product_is_fused_into_a_float_kernel(shape, body):
+@pytest.mark.parametrize("options", [{}, {"block_size": 16}], ids=["W8A8", "blocks"])
+def test_no_product_is_fused_into_a_float_kernel(shape, body, options):
     weights = {name: normal(seed, 16, 16, scale=0.2) for seed, name in enumerate("wv")}
     model = parse(
         f"g (float[{shape}] x) => (float[{shape}] y) {{ {body} }}", b=normal(2, 16), low=-1.0, **weights
     )
     data = {"x": normal(3, 4, *map(int, shape.split(",")[1:]))}
-    exported = quickly(model, data)
-    assert not count_kernels(exported).keys() & {"Gemm", "FusedGemm", "MatMul", "FusedMatMul", "MatMulNBits"}
+    exported = quickly(model, data, **options)
+    kernels = count_kernels(exported)
+    assert not kernels.keys() & {"Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
+    assert ("MatMulNBits" in kernels) == bool(options)
     assert sqnr_db(run_plain(model, data)[0], run_plain(exported, data)[0]) > 25
 
 

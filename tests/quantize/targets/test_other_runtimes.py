@@ -4,6 +4,7 @@ import collections
 import functools
 import sys
 
+import numpy as np
 import pytest
 
 import quantize
@@ -134,7 +135,11 @@ def test_openvino_shares_grids():
 def openvino(monkeypatch):
     # Without its telemetry package, OpenVINO reports nothing.
     monkeypatch.setitem(sys.modules, "openvino_telemetry", None)
-    return pytest.importorskip("openvino")
+    core = pytest.importorskip("openvino").Core()
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    return lambda model: core.compile_model(
+        core.read_model(as_proto(model).SerializeToString()), "CPU", settings
+    )
 
 
 @pytest.mark.parametrize(
@@ -151,11 +156,7 @@ def openvino(monkeypatch):
 @pytest.mark.parametrize("name", MODELS)
 def test_openvino_runs_the_layers_on_integers(openvino, name, options):
     model, data = exported_for("openvino", name, **options), MODELS[name][1](16)
-    core = openvino.Core()
-    read = core.read_model(as_proto(model).SerializeToString())
-    compiled = core.compile_model(
-        read, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-    )
+    compiled = openvino(model)
     assert sqnr_db(run_plain(model, data, optimize=False)[0], compiled(data)[0]) > 30
     # The ConvTranspose computes in float.
     precisions = collections.Counter(
@@ -165,3 +166,63 @@ def test_openvino_runs_the_layers_on_integers(openvino, name, options):
     )
     if "block_size" not in options and options.get("activation_bits") != 16:
         assert precisions["u8"] + precisions["i8"] == len(weighted_layers(model)) - (name == "branching")
+
+
+@pytest.mark.parametrize(
+    ("shape", "reduce", "width", "result"),
+    [
+        ((4, 16), "ReduceMean <axes = [2], keepdims = 0>", 4, "N, C"),
+        ((32, 16), "ReduceMax <axes = [2]>", 1, "N, A, C"),
+        ((16, 5, 6), "ReduceMax <axes = [2, 3], keepdims = 0>", 16, "N, C"),
+        ((8, 5, 16), "ReduceL2 <axes = [1, 2], keepdims = 0>", 16, "N, C"),
+    ],
+)
+def test_openvino_computes_reductions_right(openvino, shape, reduce, width, result):
+    ones = [1] * len(shape)
+    model = parse(
+        f"""g (float[N, {str(shape)[1:-1]}] x) => (float[{result}] y) {{
+            a = Conv (x, w)  b = Relu (a)  c = {reduce} (b)  y = MatMul (c, v) }}""",
+        w=normal(1, shape[0], shape[0], *ones[1:]) * np.exp(normal(5, shape[0], *ones)),
+        v=normal(2, width, 6),
+    )
+    data = {"x": normal(3, 32, *shape)}
+    exported = quantize.quantize_model(model, data, target="openvino")
+    assert sqnr_db(run_plain(model, data)[0], openvino(exported)(data)[0]) > 25
+
+
+def test_openvino_keeps_the_pattern_of_a_normalization():
+    model = parse(
+        """g (float[N, 8] x) => (float[N, 8] y) {
+            a = MatMul (x, w)  m = ReduceMean <axes = [-1]> (a)  d = Sub (a, m)  s = Pow (d, two)
+            v = ReduceMean <axes = [-1]> (s)  e = Add (v, two)  r = Sqrt (e)  y = Div (d, r) }""",
+        w=normal(0, 8, 8),
+        two=2.0,
+    )
+    assert not nodes_of(quantize.quantize_model(model, {"x": normal(1, 8, 8)}, target="openvino"), "Max")
+
+
+@pytest.mark.parametrize(("op_type", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+def test_openvino_loads_recurrent_layers(openvino, op_type, gates):
+    model = parse(
+        f"""g (float[N, 5, 8] x) => (float[N, 3] y) {{
+            t = Transpose <perm = [1, 0, 2]> (x)  all, h = {op_type} <hidden_size = 8> (t, w, r)
+            last = Squeeze (h, first)  y = MatMul (last, v) }}""",
+        **{name: normal(seed, 1, 8 * gates, 8, scale=0.3) for seed, name in enumerate("wr")},
+        v=normal(2, 8, 3),
+        first=[0],
+    )
+    data = {"x": normal(3, 16, 5, 8)}
+    exported = quantize.quantize_model(model, data, target="openvino")
+    assert sqnr_db(run_plain(model, data)[0], openvino(exported)(data)[0]) > 25
+
+
+def test_qnn_has_a_whole_group_behind_a_transposed_weight():
+    model = parse(
+        """g (int64[N, 3] ids) => (float[N, 3, 20] y) {
+            e = Gather (table, ids)  t = Transpose (table)  [head] y = MatMul (e, t) }""",
+        table=normal(0, 20, 8),
+    )
+    data = {"ids": np.arange(24).reshape(8, 3) % 20}
+    exported = quantize.quantize_model(model, data, target="qnn")
+    assert all(map(is_dequantized, named(exported, "head").inputs))
+    assert sqnr_db(run_plain(model, data)[0], run_plain(exported, data, optimize=False)[0]) > 30
