@@ -1,8 +1,16 @@
+import gc
 import os
 
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Two workers share the cores, and the idle threads of NumPy's matrix products would spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """Each export collects garbage, which would walk all collected tests every time."""
+    gc.freeze()
 
 
 _FEATURES = {"avx512": ["AVX512F", "AVX2", "FMA3"], "avx2": ["AVX2", "FMA3"], "portable": []}

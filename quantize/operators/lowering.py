@@ -55,4 +55,7 @@ def lowered(model: ir.Model, variables: Collection[str] = ()) -> ir.Model:
     graph.inputs.extend(value for value in fed if not value.is_graph_input())
     FuseActivationsPass()(model)
     ChannelsLastPass(_RULES)(model)
+    # The pass notes ranks, but a file cannot hold a shape without a type.
+    for value in (y for node in graph for y in node.outputs if y.type is None):
+        value.shape = None
     return model
