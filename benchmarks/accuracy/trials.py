@@ -1,5 +1,6 @@
 """What is measured. A trial writes a quantized file for a folder that a recipe under models/ made."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,21 +40,27 @@ def ours(data: str = "calibration.npz", **options: Any) -> Callable[[Path, Path]
     )
 
 
-def random_assignment(seed: int) -> Callable[[Path, Path], None]:
-    """Layers get 8 bits in a random order, each if the budget still has room for it."""
-
-    def write(folder: Path, output: Path) -> None:
-        sizes = {
-            t.name: int(np.prod(t.dims))
-            for t in onnx.load(folder / "model.onnx").graph.initializer
-            if t.dims[1:]
-        }
-        room, rules = sum(sizes.values()) * (AVERAGE_BITS - 4) / 4, ["weight_bits = 4"]
+def wide_layers(sizes: dict[str, int]) -> Iterator[set[str]]:
+    """Layers get 8 bits in a random order, each if the budget still has room for it. No choice comes twice."""
+    seen = []
+    for seed in itertools.count():
+        room, wide = sum(sizes.values()) * (AVERAGE_BITS - 4) / 4, set()
         for name in np.random.default_rng(seed).permutation(list(sizes)):
             if sizes[name] <= room:
                 room -= sizes[name]
-                rules.append(f'[[rule]]\nmatch = "{name}"\nweight_bits = 8')
-        output.with_suffix(".toml").write_text("\n".join(rules))
+                wide.add(name)
+        if wide not in seen:
+            seen.append(wide)
+            yield wide
+
+
+def random_assignment(number: int) -> Callable[[Path, Path], None]:
+    def write(folder: Path, output: Path) -> None:
+        weights = onnx.load(folder / "model.onnx").graph.initializer
+        sizes = {each.name: int(np.prod(each.dims)) for each in weights if each.dims[1:]}
+        wide = next(itertools.islice(wide_layers(sizes), number, None))
+        rules = [f'[[rule]]\nmatch = "{name}"\nweight_bits = 8' for name in sorted(wide)]
+        output.with_suffix(".toml").write_text("\n".join(["weight_bits = 4", *rules]))
         ours(plan=output.with_suffix(".toml"))(folder, output)
 
     return write
@@ -82,8 +89,8 @@ def trials() -> Iterator[Trial]:
     yield Trial("targets", "resnet18", "--format qoperator", ours(format="qoperator"))
     yield Trial("targets", "distilbert", "W4, --block-size 32", ours(weight_bits=4, block_size=32))
     yield Trial("mixed", "resnet18", f"--average-bits {AVERAGE_BITS}", ours(average_bits=AVERAGE_BITS))
-    for seed in range(RANDOM_ASSIGNMENTS):
-        yield Trial("mixed", "resnet18", f"random {seed}", random_assignment(seed))
+    for number in range(RANDOM_ASSIGNMENTS):
+        yield Trial("mixed", "resnet18", f"random {number}", random_assignment(number))
     for model in MODELS:
         for calibrator in CALIBRATORS:
             yield Trial(
