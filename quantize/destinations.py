@@ -23,15 +23,22 @@ class Destinations:
             self.outputs.append((what, Path(path)))
 
     def check(self) -> None:
-        taken = [("input", path) for path in self.inputs]
-        for what, path in self.outputs:
-            for other, its_path in taken:
-                if _is_same(path, its_path):
-                    raise QuantizeError(
-                        f"the {what} would replace the {other} '{its_path}'; choose another name for the {what}"
-                    )
+        for number, (what, path) in enumerate(self.outputs):
+            refuse_replacing(path, self.inputs, f"the {what}", what)
+            for other, its_path in self.outputs[:number]:
+                refuse_replacing(path, [its_path], f"the {what}", what, other)
             check_writable(path, what)
-            taken.append((what, path))
+
+
+def refuse_replacing(
+    path: Path, taken: list[Path], setting: str, what: str = "output", other: str = "input"
+) -> None:
+    """`setting` is what the user has to give another name."""
+    for each in taken:
+        if _is_same(path, each):
+            raise QuantizeError(
+                f"the {what} would replace the {other} '{each}'; choose another name for {setting}"
+            )
 
 
 def _is_same(one: Path, other: Path) -> bool:

@@ -71,18 +71,21 @@ class Job:
         progress: Progress = QUIET,
         ranks: Ranks = ALONE,
         rewriting: RewriteOptions | None = None,
-        completes_imports: bool = False,
+        training: TrainOptions | None = None,
     ) -> None:
-        """With `rewriting`, the model is a float one, which is spent. See `rewrite` for `completes_imports`."""
+        """With `rewriting`, the model is a float one, which is spent. `training` is what will follow."""
         check_count("the number of threads", threads, 0)
         self.model_files, self.files = source_files(model), Destinations()
         self.files.reads(*self.model_files, data)
         self.came_quantized = any(node.op_type == "DequantizeLinear" for node in model.graph)
         self._origin: Fingerprint = {}
         if rewriting is not None:
-            self._origin = {"model": model_digest(model)} | settings_of(rewriting)
-            self._origin.pop("format", None)  # It only matters after training.
-            model = rewrite(model, rewriting, completes_imports)
+            assert training is not None
+            # The digest reads every weight, and only checkpoints and other ranks ask for it.
+            if training.checkpoint is not None or ranks.size > 1:
+                self._origin = {"model": model_digest(model)} | settings_of(rewriting)
+                self._origin.pop("format", None)  # It only matters after training.
+            model = rewrite(model, rewriting, completes_imports=training.teacher is None)
         require_quantizers(model)
         self.model = model
         self.samples = open_samples(data, required_inputs(model.graph), images)

@@ -86,10 +86,6 @@ class Quantizer:
         return self.node.outputs[0]
 
     @property
-    def range_used(self) -> list[ir.Value]:
-        return [self.node.outputs[MIN], self.node.outputs[MAX]]
-
-    @property
     def range_variables(self) -> list[ir.Value]:
         return [self.variables[MIN], self.variables[MAX]]
 

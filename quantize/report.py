@@ -133,7 +133,7 @@ class Summary:
         by_reason = defaultdict(list)
         for node, reason in self.left_float.items():
             by_reason[reason].append(node)
-        lines += [("Left float", f"{_some(nodes)}: {reason}") for reason, nodes in by_reason.items()]
+        lines += [("Left float", f"{first_few(nodes)}: {reason}") for reason, nodes in by_reason.items()]
         return lines if self.findings is None else lines + self.findings.as_lines()
 
 
@@ -142,9 +142,9 @@ def _calibration_lines(report: CalibrationReport) -> list[tuple[str, str]]:
     counts |= {"layers corrected": len(report.compensated)}
     lines = [("Calibration", ", ".join(f"{count} {what}" for what, count in counts.items() if count))]
     if report.narrowed:
-        lines.append(("4-bit weights", _some(report.narrowed)))
+        lines.append(("4-bit weights", first_few(report.narrowed)))
     if report.widened:
-        lines.append(("Widened", f"{_some(report.widened)}: at 8 bits they caused most of the error"))
+        lines.append(("Widened", f"{first_few(report.widened)}: at 8 bits they caused most of the error"))
     return lines
 
 
@@ -161,7 +161,7 @@ def _training_lines(report: TrainReport) -> list[tuple[str, str]]:
     if report.resumed_from:
         lines.append(("Resumed", f"from step {report.resumed_from}"))
     if report.frozen:
-        lines.append(("Frozen", f"{_some(report.frozen)}: no gradient reaches them"))
+        lines.append(("Frozen", f"{first_few(report.frozen)}: no gradient reaches them"))
     return lines
 
 
@@ -184,6 +184,6 @@ def _size(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
 
 
-def _some(names: list[str]) -> str:
+def first_few(names: list[str]) -> str:
     rest = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

@@ -202,7 +202,7 @@ def quantize_model(
         rewriting = with_plan_file(options_among(RewriteOptions, given), plan)
         training, calibration = options_among(TrainOptions, given), options_among(CalibrateOptions, given)
         images = ImageOptions(mean, std)
-        job = Job(open_model(model), data, images, threads, QUIET, ranks, rewriting, teacher is None)
+        job = Job(open_model(model), data, images, threads, QUIET, ranks, rewriting, training)
         job.files.reads(plan)
         job.train(training, calibration)
     if not ranks.leads:

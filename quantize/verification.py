@@ -70,15 +70,13 @@ class Verification:
         self.glimpse = Glimpse()
 
     def export(self, graph: ir.Model, export: Export) -> ir.Model:
-        """The graph is spent, and lets go of its float weights. One that is an export already is returned."""
-        exported = graph
-        if any(quantizers_in(graph.graph)):
-            make_eval_graph(graph)
-            self._simulated = self._run(graph.clone())
-            # An original that rounds as the graph does would not show how much noise the rounding makes.
-            if any(quantizer.imported for quantizer in quantizers_in(graph.graph)):
-                self._unrounded = self._run(float_model(graph, original=False))
-            exported = export(graph)
+        """The graph is spent, and lets go of its float weights."""
+        make_eval_graph(graph)
+        self._simulated = self._run(graph.clone())
+        # An original that rounds as the graph does would not show how much noise the rounding makes.
+        if any(quantizer.imported for quantizer in quantizers_in(graph.graph)):
+            self._unrounded = self._run(float_model(graph, original=False))
+        exported = export(graph)
         if exported.graph is not graph.graph:
             for value in graph.graph.initializers.values():
                 value.const_value = None

@@ -37,12 +37,12 @@ def _job(
     progress: Progress,
     ranks: Ranks,
     rewriting: RewriteOptions | None = None,
+    training: TrainOptions | None = None,
 ) -> Job:
     # The other ranks may be on machines that lack the output's folder.
     model = open_for_output(path, arguments) if ranks.leads else open_model(path)
     images = ImageOptions(arguments.mean, arguments.std)
-    untaught = vars(arguments).get("teacher") is None
-    job = Job(model, arguments.data, images, arguments.threads, progress, ranks, rewriting, untaught)
+    job = Job(model, arguments.data, images, arguments.threads, progress, ranks, rewriting, training)
     job.files.reads(vars(arguments).get("plan"))
     job.files.writes("output", arguments.output)
     if arguments.external_data or data_file_of(arguments.output).is_file():
@@ -58,7 +58,7 @@ def _about(graph: ir.Model) -> Summary:
 def quantize(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
     training = options_among(TrainOptions, vars(arguments))
     calibration = options_among(CalibrateOptions, vars(arguments))
-    job = _job(arguments.model, arguments, progress, ranks, _rewriting(arguments))
+    job = _job(arguments.model, arguments, progress, ranks, _rewriting(arguments), training)
     summary = _about(job.model)
     summary.float_bytes, summary.quantized_input = bytes_of(job.model_files), job.came_quantized
     summary.training = job.train(training, calibration)

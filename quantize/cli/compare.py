@@ -5,9 +5,10 @@ import logging
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
-from quantize.cli.writing import bytes_of, refuse_replacing
+from quantize.cli.writing import bytes_of
 from quantize.comparison import CompareOptions, Comparison, compare_models, default_session
 from quantize.data import ImageOptions, Samples, open_samples
+from quantize.destinations import refuse_replacing
 from quantize.diagnosis.advice import advise
 from quantize.diagnosis.examining import ExamineOptions, examine
 from quantize.diagnosis.history import History, recall_training
@@ -94,7 +95,8 @@ def _compare_outputs(arguments: Namespace, progress: Progress) -> tuple[Summary,
             and arguments.html.suffix != ".html"
         ):
             inputs.append(arguments.html)
-        refuse_replacing([arguments.html], inputs, "--html")
+        if arguments.html.exists():
+            refuse_replacing(arguments.html, inputs, "--html")
     summary = Summary(float_bytes=bytes_of(source_files(model)), output_bytes=bytes_of(files))
     samples = open_samples(
         arguments.data, required_inputs(model.graph), ImageOptions(arguments.mean, arguments.std)

@@ -1,7 +1,7 @@
 """Writes the commands' models. Each is verified before it replaces anything."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from quantize.comparison import CompareOptions
 from quantize.data import Samples
+from quantize.destinations import refuse_replacing
 from quantize.diagnosis.blame import Evidence, warn_if_far, warn_if_slow
 from quantize.exporting import export_in_place
 from quantize.files import finished, open_model
@@ -17,7 +18,6 @@ from quantize.report import Summary
 from quantize.targets import target_named
 from quantize.training.split import Split
 from quantize.verification import Verification, check_file
-from rewrites.errors import QuantizeError
 from rewrites.loading import source_files
 from rewrites.saving import check_writable, data_file_of, save_model
 
@@ -30,16 +30,9 @@ def open_for_output(path: Path, arguments: Namespace) -> ir.Model:
     check_writable(arguments.output)
     model = open_model(path)
     inputs = [*source_files(model), *filter(None, (vars(arguments).get(name) for name in ("data", "plan")))]
-    refuse_replacing([arguments.output, data_file_of(arguments.output)], inputs, "-o")
+    for written in filter(Path.exists, (arguments.output, data_file_of(arguments.output))):
+        refuse_replacing(written, inputs, "-o")
     return model
-
-
-def refuse_replacing(outputs: Iterable[Path], inputs: list[Path], flag: str) -> None:
-    for written in filter(Path.exists, outputs):
-        if any(each.exists() and written.samefile(each) for each in inputs):
-            raise QuantizeError(
-                f"the output would replace the input '{written}'; choose another name for {flag}"
-            )
 
 
 def bytes_of(files: list[Path]) -> int:
@@ -62,10 +55,7 @@ def write_model(
 def write_export(
     model: ir.Model, samples: Samples, arguments: Namespace, summary: Summary, progress: Progress
 ) -> Summary:
-    """Export the graph that `quantize` made, which is spent, then write, verify and measure the result.
-
-    A model that is an export already is written as it is, without a simulation to agree with.
-    """
+    """Export the graph that `quantize` made, which is spent, then write, verify and measure the result."""
     evidence = Evidence(arguments.model, samples, arguments.seed, arguments.threads)
     if summary.training is not None and summary.training.held_out:
         others = None if arguments.validation_data is None else len(samples)

@@ -119,9 +119,9 @@ def _remedy(layer: LayerFindings, only_8_bits: bool) -> tuple[str, list[str]]:
         else:
             can_widen = layer.is_layer and layer.activation_bits < WIDE_BITS and not only_8_bits
             settings.append(f"activation_bits = {WIDE_BITS}" if can_widen else "skip = true")
-    return "mostly through " + " and ".join(causes), [
-        "skip = true"
-    ] if "skip = true" in settings else settings
+    if "skip = true" in settings:
+        settings = ["skip = true"]
+    return "mostly through " + " and ".join(causes), settings
 
 
 def _toml_string(text: str) -> str:

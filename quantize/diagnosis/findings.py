@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from quantize.diagnosis.histograms import Histogram
+from quantize.report import first_few
 
-_NAMES_SHOWN = 3
 _MOST_CULPRITS = 8
 _LEAST_GUILTY_SHARE = 0.05
 # Chance alone can make one session twice as noisy as another, as a flipped rounding changes all that follows.
@@ -107,5 +107,4 @@ class Diagnosis:
 
 def quoted(names: list[str]) -> str:
     """The first few, for a sentence."""
-    rest = len(names) - _NAMES_SHOWN
-    return ", ".join(f"'{name}'" for name in names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+    return first_few([f"'{name}'" for name in names])

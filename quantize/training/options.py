@@ -95,9 +95,9 @@ class TrainOptions:
         norm = self.max_gradient_norm
         if norm is not None and not (isinstance(norm, Real) and 1e-30 < norm < 1e30):
             raise QuantizeError(f"the greatest gradient norm is {norm!r}; pass a positive number, such as 1")
-        self._check_additions()
+        self._check_types_and_conflicts()
 
-    def _check_additions(self) -> None:
+    def _check_types_and_conflicts(self) -> None:
         if isinstance(self.freeze, str):
             object.__setattr__(self, "freeze", (self.freeze,))
         if not isinstance(self.freeze, Sequence) or not all(isinstance(each, str) for each in self.freeze):
