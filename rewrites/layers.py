@@ -1,5 +1,6 @@
 """Which inputs of a node are learned, and which axis of a weight holds the output channels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -95,10 +96,10 @@ def _channel_axis(node: ir.Node, index: int, rank: int) -> int | None:
     return None
 
 
-def is_depthwise(node: ir.Node) -> bool:
+def is_depthwise(node: ir.Node, weight_shape: Sequence[int]) -> bool:
     """Whether each channel of a Conv's output is made from just the same channel of its input."""
-    shape = input_of(node, 1).shape if is_op(node, "Conv") else None
-    return shape is not None and shape[1] == 1 and shape[0] == attribute(node, "group", 1) > 1
+    groups = attribute(node, "group", 1)
+    return is_op(node, "Conv") and groups > 1 and tuple(weight_shape[:2]) == (groups, 1)
 
 
 def parameters_of(graph: ir.Graph) -> list[ir.Value]:

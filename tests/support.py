@@ -39,13 +39,15 @@ def as_proto(model):
     return model if isinstance(model, onnx.ModelProto) else onnx.load(model)
 
 
-def plain_session(model, optimize=True, save_to=None):
+def plain_session(model, optimize=True, save_to=None, never_saturates=False):
     """onnxruntime as anyone has it, without our library."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if never_saturates:
+        options.add_session_config_entry("session.x64quantprecision", "1")
     if save_to:
         options.optimized_model_filepath = str(save_to)
     return ort.InferenceSession(as_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
@@ -59,11 +61,15 @@ def count_ops(model):
     return collections.Counter(node.op_type for node in as_proto(model).graph.node)
 
 
-def count_kernels(model):
-    """The operators that a default session really runs."""
+def optimized(model):
+    """The graph that a default session really runs."""
     with tempfile.TemporaryDirectory() as folder:
         plain_session(model, save_to=Path(folder) / "optimized.onnx")
-        return count_ops(Path(folder) / "optimized.onnx")
+        return onnx.load(Path(folder) / "optimized.onnx")
+
+
+def count_kernels(model):
+    return count_ops(optimized(model))
 
 
 def normal(seed, *shape, scale=1.0):

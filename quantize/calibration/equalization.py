@@ -15,9 +15,9 @@ from quantize.calibration.source import Source
 from quantize.grid import NUMPY
 from quantize.quantizer import Quantizer
 from quantize.record import Record, editing_record
-from quantize.targets.roles import origin_of
+from quantize.targets.roles import quantizer_behind
 from rewrites.builder import Builder
-from rewrites.values import Array, array_of, assign, input_of, is_op, name_of
+from rewrites.values import Array, array_of, assign, input_of, name_of
 
 # Candidates: s = (size of the activation) ** a / (size of the weights) ** b.
 _EXPONENTS = ((0.25, 0), (0.5, 0), (0.75, 0), (0.25, 0.75), (0.5, 0.5), (0.75, 0.25))
@@ -59,8 +59,8 @@ def _best_factors(
         q: np.clip(spreads[q].expected_range(_EXPECTED_BATCHES), None, site.ceiling) for q in site.quantizers
     }
     sizes = [np.abs(ends).max(axis=0) for ends in ranges.values()]
-    sources = [_source_of(input_of(layer.node, 0)) for layer in site.readers]
-    powers = [spreads[Quantizer(node)].power for node in sources if node and Quantizer(node) in ranges]
+    sources = [quantizer_behind(input_of(layer.node, 0)) for layer in site.readers]
+    powers = [spreads[source].power for source in sources if source is not None and source in ranges]
     if len(powers) < len(sources) or not np.isfinite(powers).all() or not np.any(sizes):
         return None
     weights = [_ColumnSizes(layer) for layer in site.readers]
@@ -81,13 +81,6 @@ def _best_factors(
         candidates.append(np.where(sizes[0] >= site.ceiling, 1, factors).astype(np.float32))
     best = min(candidates, key=noise)
     return best if noise(best) * _LEAST_GAIN < noise(np.ones_like(best)) else None
-
-
-def _source_of(x: ir.Value) -> ir.Node | None:
-    """The quantizer whose grid x lies on, if there is one."""
-    while is_op(node := origin_of(x), "Relu") and node is not None:
-        x = input_of(node, 0)
-    return node
 
 
 def _largest_shares(vectors: list[Array]) -> Array:

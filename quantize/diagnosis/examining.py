@@ -14,7 +14,7 @@ from quantize.comparison import Noise, run_session
 from quantize.data import Batch, Samples
 from quantize.diagnosis.files import FloatModel, QuantizedFile, open_float
 from quantize.diagnosis.findings import Diagnosis, LayerFindings
-from quantize.diagnosis.kernels import IntegerKernels, can_saturate
+from quantize.diagnosis.kernels import IntegerKernels, kernel_can_saturate
 from quantize.diagnosis.matching import match
 from quantize.diagnosis.observing import Observer
 from quantize.diagnosis.parts import Part, parts_of
@@ -89,7 +89,7 @@ def _examine(
             integer=None if part.twin is None else kernel is not None,
             kernel=kernel.op_type if kernel else None,
             rescaled=bool(part.layer and rescaling.touches(part.layer)),
-            can_saturate=bool(kernel and part.twin_layer and can_saturate(part.twin_layer)),
+            can_saturate=bool(kernel and part.twin_layer and kernel_can_saturate(part.twin_layer)),
             sqnr_db=sqnr_db.get(part.name),
             tensors=observer.histograms(part),
         )

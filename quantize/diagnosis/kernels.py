@@ -14,6 +14,7 @@ from quantize.data import Batch
 from quantize.diagnosis.files import QuantizedFile
 from quantize.diagnosis.layers import Layer, layers_in
 from quantize.diagnosis.rounding import bits_for, sources_of
+from quantize.targets.saturation import ANY_BYTES, can_saturate
 from rewrites.program import Backend
 from rewrites.values import is_op
 
@@ -71,20 +72,19 @@ def weight_bits(layer: Layer) -> int | None:
     return bits_for(float(stored.levels.min()), float(stored.levels.max()), stored.dtype)
 
 
-def can_saturate(layer: Layer) -> bool:
-    """Without VNNI, x86 adds pairs of uint8 x int8 products in 16 bits."""
-    depthwise = layer.shape[0] > 1 and layer.shape[1:3] == (1, 1)
-    return (
-        not (layer.is_table or depthwise)
-        and layer.stored().dtype == ir.DataType.INT8
-        and weight_bits(layer) == 8
-    )
+def kernel_can_saturate(layer: Layer) -> bool:
+    """For a layer that has an integer kernel."""
+    if layer.is_table or layer.stored().dtype != ir.DataType.INT8:
+        return False
+    return can_saturate(layer.node, layer.weight_shape, weight_bits(layer) or 0, ANY_BYTES)
 
 
 def saturating_layers(file: QuantizedFile) -> list[str]:
     kernels = IntegerKernels(file, threads=1)
     layers = layers_in(file.graph).items()
-    return [node.name or "" for node, layer in layers if kernels.of(node, layer) and can_saturate(layer)]
+    return [
+        node.name or "" for node, layer in layers if kernels.of(node, layer) and kernel_can_saturate(layer)
+    ]
 
 
 def slow_layers(file: QuantizedFile, batch: Batch) -> tuple[list[str], bool]:

@@ -1,6 +1,7 @@
 """A quantizer's grid as QuantizeLinear and DequantizeLinear take it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -13,12 +14,15 @@ from quantize.files import LOWEST_OPSET
 from quantize.grid import NUMPY, Grid
 from quantize.quantizer import Imported, Quantizer, quantizers_in
 from quantize.targets import Target
+from quantize.targets.roles import quantizer_behind
+from quantize.targets.saturation import can_saturate
 from rewrites.builder import Builder
-from rewrites.values import Array, array_of
+from rewrites.values import Array, array_of, input_of, is_op, static_shape
 
 # Weights are rounded in slices of about this many elements, to bound the temporary arrays.
 _SLICE = 1 << 22
 _PACKED_BITS = 4
+_INT8_TO_UINT8 = 128
 # The first opset with float8, and the first with blocks and with integers of 4 and 16 bits.
 _FLOAT8_OPSET, _WIDE_TYPES_OPSET = 19, 21
 
@@ -40,6 +44,8 @@ class IntegerGrid:
     # Which of TensorFlow's two formulas the quantizer's kernel uses.
     multiplies: bool
     imported: Imported
+    # What is added to the grid's levels and zero point in the file.
+    offset: int
 
     @classmethod
     def of(cls, quantizer: Quantizer) -> Self:
@@ -50,7 +56,12 @@ class IntegerGrid:
             floor = array_of(quantizer.floor)
             low, high = np.minimum(low, -floor), np.maximum(high, floor)
         multiplies = quantizer.is_fixed or quantizer.axis is not None
-        return cls(quantizer.grid, quantizer.axis, low, high, multiplies, quantizer.imported or Imported())
+        imported = quantizer.imported or Imported()
+        return cls(quantizer.grid, quantizer.axis, low, high, multiplies, imported, imported.offset)
+
+    def as_uint8(self) -> Self:
+        """An int8 grid with the same values on unsigned levels."""
+        return replace(self, offset=self.offset + _INT8_TO_UINT8)
 
     @cached_property
     def scale(self) -> Array:
@@ -58,7 +69,7 @@ class IntegerGrid:
 
     @property
     def _is_signed(self) -> bool:
-        return self.grid.signed or self.imported.offset != 0
+        return self.levels[0] < 0
 
     @property
     def dtype(self) -> ir.DataType:
@@ -71,11 +82,11 @@ class IntegerGrid:
 
     @property
     def levels(self) -> tuple[int, int]:
-        return self.grid.levels[0] + self.imported.offset, self.grid.levels[1] + self.imported.offset
+        return self.grid.levels[0] + self.offset, self.grid.levels[1] + self.offset
 
     @property
     def zero_point(self) -> Array:
-        zero_point = self.grid.zero_point(NUMPY, self.low, self.scale) + self.imported.offset
+        zero_point = self.grid.zero_point(NUMPY, self.low, self.scale) + self.offset
         return np.asarray(zero_point).astype(self.dtype.numpy())
 
     def level_of(self, number: float) -> int:
@@ -107,12 +118,35 @@ class IntegerGrid:
         return levels
 
 
+def _integer_grids(graph: ir.Graph, target: Target) -> dict[Quantizer, IntegerGrid]:
+    """The planner limits its own weights to 7 bits. Any other operand that could saturate is stored as uint8."""
+    grids = {quantizer: IntegerGrid.of(quantizer) for quantizer in quantizers_in(graph)}
+    if not target.saturates:
+        return grids
+    signed = {quantizer for quantizer, grid in grids.items() if grid.dtype == ir.DataType.INT8}
+    unsafe = signed.intersection(_saturating_operands(graph, target))
+    if any(quantizer.imported for quantizer in unsafe):
+        # onnxruntime has no kernel for int8 inputs with uint8 weights.
+        unsafe.update(quantizer for quantizer in signed if not quantizer.is_weight)
+    return grids | {quantizer: grids[quantizer].as_uint8() for quantizer in unsafe}
+
+
+def _saturating_operands(graph: ir.Graph, target: Target) -> Iterator[Quantizer]:
+    """The quantizers of second operands that can saturate if they are int8. Blocks have other kernels."""
+    for layer in (node for node in graph.all_nodes() if is_op(node, *target.layers)):
+        x, operand = (quantizer_behind(input_of(layer, index)) for index in (0, 1))
+        if operand is not None and not Blocks.of(operand):
+            shape = static_shape(input_of(layer, 1)) or static_shape(operand.x) or ()
+            if can_saturate(layer, shape, operand.grid.num_bits, None if x is None else x.grid):
+                yield operand
+
+
 class Pairs:
     """Makes the QuantizeLinear and DequantizeLinear nodes of a graph's quantizers."""
 
     def __init__(self, op: Builder, target: Target) -> None:
         self.op, self.target = op, target
-        self.grids = {quantizer: IntegerGrid.of(quantizer) for quantizer in quantizers_in(op.graph)}
+        self.grids = _integer_grids(op.graph, target)
         # The quantizer of each dequantized weight that has one scale.
         self.tables: dict[ir.Value, Quantizer] = {}
         self._parameters: dict[Quantizer, tuple[ir.Value, ir.Value]] = {}

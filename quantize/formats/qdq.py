@@ -43,12 +43,12 @@ def to_qdq(model: ir.Model, target: Target, fused_at_load: bool) -> ir.Model:
     unfolded += [blocks.weight for quantizer in quantizers_in(graph) if (blocks := Blocks.of(quantizer))]
     fold_constants(model, {name_of(value) for value in unfolded if value.is_initializer()}, keep_qdq=True)
     op = Builder(graph)
-    # What another tool quantized keeps its form, even where onnxruntime will quantize more of it at load.
+    # What another tool quantized keeps its form, except that its float layers must not get saturating weights.
     tunes = target.style == "onnxruntime" and not any(
         quantizer.imported for quantizer in quantizers_in(graph)
     )
     at_risk = products_at_risk(graph) if tunes and fused_at_load else set()
-    _write(Pairs(op, target), shields=tunes)
+    _write(Pairs(op, target), shields=tunes or (target.style == "onnxruntime" and target.saturates))
     prune(graph)
     for product in [node for node in graph if node in at_risk]:
         keep_integer(op, product)

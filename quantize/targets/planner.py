@@ -9,13 +9,12 @@ from quantize.options import DEFAULT_BITS
 from quantize.plan import DerivedBias, Placement, Plan, is_fake_quantizer, is_quantized_already
 from quantize.targets import roles
 from quantize.targets.profile import Target
+from quantize.targets.saturation import SAFE_WEIGHT_BITS, can_saturate
 from rewrites.layers import BIAS, Weight, is_learned, weights_of
 from rewrites.topology import upstream, value_flow
-from rewrites.values import input_of, is_op, optional_input, rank_of
+from rewrites.values import array_of, input_of, is_op, optional_input, rank_of
 
 _INTERFACE_BITS = 8
-# x86 without VNNI adds pairs of uint8 x int8 products in 16 bits: 2 * 255 * 63 fits, and 2 * 255 * 127 does not.
-_SAFE_WEIGHT_BITS = 7
 
 
 class Planner:
@@ -89,8 +88,8 @@ class Planner:
         top = high - (high - (-high if grid.signed else low)) / (1 << grid.num_bits)
         return (-top if grid.signed else low), top
 
-    def weight(self, layer: ir.Node, weight: Weight, could_saturate: bool) -> Placement:
-        """One quantizer serves all uses of a weight, so it takes the strictest of their demands."""
+    def weight(self, layer: ir.Node, weight: Weight, x: Grid | None) -> Placement:
+        """`x` is the grid of the layer's input. A shared weight takes the strictest demands of its layers."""
         placement = self.plan.placements.get(weight.value) or self._place_weight(weight)
         if is_op(layer, *self.target.unsigned_weights):
             placement.grid, placement.axis = Grid(placement.grid.num_bits, rounding="onnx"), None
@@ -98,8 +97,9 @@ class Planner:
             placement.axis = None
         if placement.axis is None or not (is_op(layer, "Gemm", "MatMul") and weight.reader is layer):
             placement.block_size = None
-        if could_saturate and self.target.saturates and placement.grid.num_bits > _SAFE_WEIGHT_BITS:
-            placement.grid = replace(placement.grid, num_bits=_SAFE_WEIGHT_BITS)
+        shape = array_of(weight.value).shape
+        if self.target.saturates and can_saturate(layer, shape, placement.grid.num_bits, x):
+            placement.grid = replace(placement.grid, num_bits=SAFE_WEIGHT_BITS)
             placement.note = "8 bits could saturate on x86 without VNNI"
         return _read_by(placement, weight.reader, weight.reader_input)
 

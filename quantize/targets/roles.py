@@ -4,6 +4,7 @@ from collections.abc import Container, Iterator
 
 import onnx_ir as ir
 
+from quantize.quantizer import Quantizer, is_quantizer
 from rewrites.layers import weights_of
 from rewrites.topology import depths_in, downstream, only_reader, upstream, value_flow
 from rewrites.values import attribute, constant_of, input_of, is_op, optional_input
@@ -66,6 +67,13 @@ def origin_of(value: ir.Value) -> ir.Node | None:
     while (node := value.producer()) is not None and only_moves_values(node):
         value = input_of(node, 0)
     return node
+
+
+def quantizer_behind(value: ir.Value) -> Quantizer | None:
+    """The quantizer on whose grid the value lies. A Relu keeps values there, as 0 is on every grid."""
+    while (node := origin_of(value)) is not None and is_op(node, "Relu"):
+        value = input_of(node, 0)
+    return Quantizer(node) if node is not None and is_quantizer(node) else None
 
 
 def neighbours_of(value: ir.Value) -> list[ir.Node]:

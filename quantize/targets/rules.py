@@ -10,21 +10,15 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from quantize.options import DEFAULT_BITS
-from quantize.plan import Placement, Plan, is_fake_quantizer
+from quantize.plan import Plan, is_fake_quantizer
 from quantize.targets import roles
 from quantize.targets.planner import Planner
 from quantize.targets.profile import Target
+from quantize.targets.saturation import ANY_BYTES
 from rewrites.builder import DOMAIN
-from rewrites.layers import LINEAR_OPS, is_depthwise, is_learned, weights_of
+from rewrites.layers import LINEAR_OPS, is_learned, weights_of
 from rewrites.topology import only_reader
 from rewrites.values import input_of, is_float, is_op
-
-
-def _could_saturate(layer: ir.Node, x: Placement | None) -> bool:
-    if is_depthwise(layer):
-        return False
-    # Signed activations are shifted by 128 for the kernel, so they are large whatever their width.
-    return x is None or x.grid.num_bits == 8 or (x.grid.signed and x.grid.num_bits < 8)
 
 
 def _layer(planner: Planner, node: ir.Node) -> None:
@@ -32,7 +26,7 @@ def _layer(planner: Planner, node: ir.Node) -> None:
     if not weights:
         return _product_of_activations(planner, node)
     x = planner.activation(node, 1 - weights[0].layer_input)
-    weight = planner.weight(node, weights[0], _could_saturate(node, x))
+    weight = planner.weight(node, weights[0], ANY_BYTES if x is None else x.grid)
     if is_op(node, *planner.target.integer_biases) and weights[0].layer_input == 1:
         planner.bias(node, x, weight)
     if planner.target.style == "groups" and weights[0].reader is not node and weight.axis is None:
@@ -116,9 +110,8 @@ def _move(planner: Planner, node: ir.Node) -> None:
 
 
 def _weights_only(planner: Planner, node: ir.Node) -> None:
-    # onnxruntime may still run a MatMul with integer weights on a uint8 x int8 kernel.
     for weight in weights_of(node):
-        planner.weight(node, weight, could_saturate=is_op(node, "MatMul", "Gemm"))
+        planner.weight(node, weight, None)
     if planner.options.block_size is not None:
         return
     if node.graph is not planner.plan.graph:

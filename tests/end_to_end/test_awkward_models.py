@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 import quantize
+from tests.saturation import saturating_kernels
 from tests.support import as_proto, initializers, plain_session, sqnr_db
 
 FOLDER = Path(__file__).parents[1] / "cases"
@@ -44,6 +45,7 @@ def test_default_settings_give_a_faithful_integer_model(case, steps):
     scales = [stored[node.input[1]] for node in exported.graph.node if node.op_type.endswith("antizeLinear")]
     assert all((np.isfinite(scale) & (scale > 0)).all() for scale in scales)
     assert any(node.op_type == "QuantizeLinear" for node in exported.graph.node)
+    assert not saturating_kernels(exported)
 
     reference = plain_session(source, optimize=False)
     for optimize in (False, True):

@@ -14,6 +14,7 @@ from quantize.grid import NUMPY
 from quantize.importing.stored_grid import StoredGrid
 from quantize.record import Record
 from tests.quantize.targets.models import MODELS
+from tests.saturation import saturating_kernels
 from tests.support import (
     as_proto,
     count_kernels,
@@ -22,6 +23,7 @@ from tests.support import (
     nodes_of,
     normal,
     parse,
+    plain_session,
     run_plain,
     small_cnn,
     sqnr_db,
@@ -53,7 +55,10 @@ def assert_round_trip(model, data, fused_alike=True, **options):
     np.testing.assert_array_equal(run_plain(exported, data, optimize=False)[0], wanted)
     assert sqnr_db(wanted, next(iter(quantize.Session(graph).run(data).values()))) > 35
     if fused_alike:
-        np.testing.assert_array_equal(run_plain(exported, data)[0], run_plain(model, data)[0])
+        (fused,) = plain_session(model, never_saturates=True).run(None, data)
+        np.testing.assert_array_equal(run_plain(exported, data)[0], fused)
+    if options.get("target", "ort-cpu") == "ort-cpu":
+        assert not saturating_kernels(exported)
     return exported
 
 

@@ -1,0 +1,28 @@
+"""Which layers can overflow on x86 without VNNI.
+
+There, the kernels for uint8 inputs and int8 weights add each pair of products in 16 bits, and saturate.
+2 * 255 * 64 fits, and so does 2 * 127 * 128, but 2 * 255 * 127 does not. Those for uint8 weights use 32 bits.
+"""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from quantize.grid import Grid
+from rewrites.layers import is_depthwise
+from rewrites.values import is_op
+
+SAFE_WEIGHT_BITS = 7
+# For an input that is on some grid which we cannot see.
+ANY_BYTES = Grid(8)
+
+
+def can_saturate(layer: ir.Node, weight_shape: Sequence[int], weight_bits: int, x: Grid | None) -> bool:
+    """Whether a layer with int8 weights of that width can overflow. `x` is its input's grid, or None for floats."""
+    if weight_bits <= SAFE_WEIGHT_BITS or is_depthwise(layer, weight_shape):
+        return False
+    if x is None:
+        # onnxruntime may round the input of a matrix product itself.
+        return is_op(layer, "Gemm", "MatMul")
+    # Signed inputs are shifted by 128 for the kernel, so they are large whatever their width.
+    return x.num_bits == 8 or (x.signed and x.num_bits < 8)
