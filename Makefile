@@ -43,7 +43,7 @@ sanitize: setup
 	cmake --build build/sanitize --parallel 2
 	ONNX_QAT_KERNELS=build/sanitize/onnx_qat_kernels.so ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	$(BIN)/python -m pytest -q --capture=sys tests/quantize/operators
+	$(BIN)/python -m pytest -q --capture=sys tests/quantize/operators tests/quantize/runtime/cpu
 
 # ORT_INCLUDE is a folder that holds onnxruntime_c_api.h.
 abi:

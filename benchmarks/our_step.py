@@ -9,11 +9,11 @@ import numpy as np
 import quantize
 from benchmarks.turns import serve
 from quantize.data import ImageOptions, open_samples
-from quantize.native import native_backend
-from quantize.training.objective import Objective
+from quantize.optim.learning_rates import choose_paces
+from quantize.optim.step import Step
+from quantize.runtime.backend import native_backend
+from quantize.training.objective import BuiltInObjective
 from quantize.training.options import TrainOptions
-from quantize.training.paces import choose_paces
-from quantize.training.step import Step
 from rewrites.values import Array, required_inputs
 
 # Two batches take turns, so that no step finds its inputs in the cache.
@@ -33,9 +33,9 @@ def open_step(graph: Path, data: Path, batch_size: int, threads: int) -> Callabl
     samples = open_samples(inputs, required_inputs(model.graph), ImageOptions())
     options = TrainOptions(steps=100_000, batch_size=batch_size, loss="distill")
     probes = list(samples.batches(range(len(samples)), batch_size))
-    objective = Objective(model, samples, probes, options, backend)
+    objective = BuiltInObjective(model, samples, probes, options, backend)
     paces = choose_paces(model.graph, RELATIVE_ERROR, None)
-    step = Step(model, objective, paces, options, backend, probes[0], samples.uniform)
+    step = Step(model, objective, paces, options.fit_settings, backend, probes[0], samples.uniform)
     order = np.arange(len(samples))
 
     def run() -> float:

@@ -10,7 +10,7 @@ import onnxruntime as ort
 import torch
 
 from benchmarks.turns import milliseconds, ratio, take_turns, timer
-from quantize.native import native_backend
+from quantize.runtime.backend import native_backend
 from rewrites.builder import Builder
 from rewrites.program import Bank
 from rewrites.signatures import complete_nodes

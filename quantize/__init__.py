@@ -4,18 +4,19 @@ The names in `__all__` are the public interface. Every other module of this pack
 """
 
 from quantize import quant_ops, raw_ops
-from quantize.files import load, save
-from quantize.graph_tools import collections, gradients, insert
-from quantize.graphs import (
+from quantize.api.graph_tools import collections, gradients, insert
+from quantize.api.graphs import (
     create_eval_graph,
     create_training_graph,
     experimental_create_eval_graph,
     experimental_create_training_graph,
 )
-from quantize.session import Session
-from quantize.stages import calibrate, export, quantize_model, sensitivity, train
-from quantize.targets import Target, register_target
-from quantize.trainer import Trainer
+from quantize.api.session import Session
+from quantize.api.stages import calibrate, export, quantize_model, sensitivity, train
+from quantize.api.trainer import Trainer
+from quantize.graph.files import load, save
+from quantize.targets.registry import register_target
+from quantize.targets.target import Target
 from quantize.training.options import StepResult, TrainOptions
 from rewrites import QuantizeError
 

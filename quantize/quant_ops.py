@@ -7,8 +7,7 @@ value. docs/operators.md has the arithmetic.
 import numpy as np
 import onnx_ir as ir
 
-from quantize.grid import Grid, Rounding
-from quantize.quantizer import (
+from quantize.graph.quantizer import (
     DEFAULT_EMA_DECAY,
     LAST_VALUE,
     MOVING_AVG,
@@ -18,7 +17,8 @@ from quantize.quantizer import (
     fresh_prefix,
     thread_state,
 )
-from quantize.record import MOVING_AVERAGE_VARIABLES, editing_record
+from quantize.graph.record import MOVING_AVERAGE_VARIABLES, editing_record
+from quantize.operators.grid import Grid, Rounding
 from rewrites.builder import Builder
 from rewrites.errors import QuantizeError
 from rewrites.inference import infer_shapes

@@ -10,7 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from quantize.eager import as_array, as_float32, as_index_type, as_type, run_kernel, tensors_of_one_type
+from quantize.runtime.eager import (
+    as_array,
+    as_float32,
+    as_index_type,
+    as_type,
+    run_kernel,
+    tensors_of_one_type,
+)
 from rewrites.values import Array
 
 __all__ = [

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+_NAMES_SHOWN = 3
+
 
 class QuantizeError(ValueError):
     """A model, data set or option that cannot be used. The message gives the cause and the remedy."""
@@ -29,3 +31,13 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
 def one_line(error: BaseException) -> str:
     """Another library's error, cut down to what a user can act on."""
     return " ".join(str(error).split()).split(" : ", 3)[-1][:600]
+
+
+def first_few(names: list[str]) -> str:
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def quoted(names: list[str]) -> str:
+    """The first few, for a sentence."""
+    return first_few([f"'{name}'" for name in names])

@@ -8,6 +8,12 @@ import networkx as nx
 import quantize
 
 ROOT = Path(__file__).parents[1]
+# docs/architecture.md says what each is for.
+LAYERS = [
+    *("native", "operators", "data", "runtime", "graph", "metrics", "targets", "planning", "optim"),
+    *("calibration", "training", "exporting", "diagnosis", "pipeline", "report"),
+    *("quant_ops", "raw_ops", "api", "cli", "__main__"),
+]
 
 
 def import_graph():
@@ -30,6 +36,11 @@ def import_graph():
     return graph
 
 
+def place_of(module):
+    """The folder of `quantize` that holds the module, or the module if it is loose."""
+    return module.split(".")[1]
+
+
 def test_imports_run_one_way():
     graph = import_graph()
     assert graph.number_of_edges() > 100
@@ -37,6 +48,25 @@ def test_imports_run_one_way():
         edge for edge in graph.edges if edge[0].startswith("rewrites") and edge[1].startswith("quantize")
     ]
     assert next(nx.simple_cycles(graph), None) is None
+
+
+def test_a_layer_imports_only_those_before_it():
+    edges = [edge for edge in import_graph().edges if all(each.startswith("quantize.") for each in edge)]
+    assert len(edges) > 100
+    assert not [(a, b) for a, b in edges if LAYERS.index(place_of(a)) < LAYERS.index(place_of(b))]
+
+
+def test_every_module_is_in_a_layer():
+    modules = [module for module in import_graph() if module.startswith("quantize.")]
+    assert set(map(place_of, modules)) == set(LAYERS)
+    loose = {path.stem for path in (ROOT / "quantize").glob("*.py")}
+    assert loose == {"__init__", "__main__", "native", "quant_ops", "raw_ops"}
+
+
+def test_the_folders_of_tests_mirror_the_source():
+    for package in ("quantize", "rewrites"):
+        for path in (ROOT / "tests" / package).rglob("test_*.py"):
+            assert (ROOT / path.parent.relative_to(ROOT / "tests") / "__init__.py").exists(), path
 
 
 def test_the_public_names():

@@ -1,4 +1,4 @@
-// From a range to a grid. quantize/grid.py states the same arithmetic, and tests hold the two equal.
+// From a range to a grid. quantize/operators/grid.py has the same arithmetic; tests hold the two equal.
 #pragma once
 
 #include <cstdint>

@@ -8,14 +8,14 @@ the layer before can take it (cross-layer equalization), and is one Mul elsewher
 import numpy as np
 import onnx_ir as ir
 
-from quantize.calibration.activations import Spread, measure_spreads
 from quantize.calibration.layers import Layer
+from quantize.calibration.observers import Spread, measure_spreads
 from quantize.calibration.sites import Site, sites_in
 from quantize.calibration.source import Source
-from quantize.grid import NUMPY
-from quantize.quantizer import Quantizer
-from quantize.record import Record, editing_record
-from quantize.targets.roles import quantizer_behind
+from quantize.graph.dataflow import quantizer_behind
+from quantize.graph.quantizer import Quantizer
+from quantize.graph.record import Record, editing_record
+from quantize.operators.grid import NUMPY
 from rewrites.builder import Builder
 from rewrites.values import Array, array_of, assign, input_of, name_of
 

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
-from quantize.bias import rounded_biases
-from quantize.blocks import Blocks
-from quantize.quantizer import Quantizer, quantizers_in
+from quantize.graph.bias import rounded_biases
+from quantize.graph.blocks import Blocks
+from quantize.graph.quantizer import Quantizer, quantizers_in
 from rewrites.layers import BIAS, is_learned, is_parameter
 from rewrites.topology import only_reader
 from rewrites.values import Array, array_of, attribute, input_of, is_op, optional_input, rank_of

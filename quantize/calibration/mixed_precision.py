@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from quantize.calibration.sensitivity import NARROW_BITS, WIDE_BITS, measure_sensitivities
 from quantize.calibration.source import Source
-from quantize.quantizer import Quantizer, quantizers_in
+from quantize.graph.quantizer import Quantizer, quantizers_in
 from rewrites.errors import QuantizeError
 
 # The knapsack counts sizes in at most this many units, rounding up.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from quantize.ranks import Ranks
+from quantize.runtime.ranks import Ranks
 from rewrites.values import Array
 
 # Covariances are pulled towards their diagonal, and the more so, the fewer rows there are for each input.

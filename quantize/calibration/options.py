@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from quantize.options import check_choice, check_count
 from rewrites.errors import QuantizeError
+from rewrites.options import check_choice, check_count
 
 Calibrator = Literal["auto", "minmax", "ema", "percentile", "mse", "entropy"]
 

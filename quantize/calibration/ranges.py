@@ -4,14 +4,14 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.calibration import search
-from quantize.calibration.activations import Extremes, Spread, count_histograms, measure_spreads
+from quantize.calibration.observers import Extremes, Spread, count_histograms, measure_spreads
 from quantize.calibration.options import ROOMY_BITS, Calibrator
 from quantize.calibration.source import Source
-from quantize.grid import NUMPY
+from quantize.graph.dataflow import clamp_bounds
+from quantize.graph.quantizer import Quantizer
+from quantize.graph.weight_ranges import by_channel, full_range, quantized_weights
 from quantize.operators.channels import Channels
-from quantize.quantizer import Quantizer
-from quantize.targets.roles import clamp_bounds
-from quantize.weight_ranges import by_channel, full_range, quantized_weights
+from quantize.operators.grid import NUMPY
 from rewrites.topology import only_reader
 from rewrites.values import input_of, is_op
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from quantize.calibration.activations import Extremes, Histogram
-from quantize.grid import NUMPY, Grid
+from quantize.calibration.observers import Extremes, Histogram
+from quantize.operators.grid import NUMPY, Grid
 from rewrites.values import Array
 
 # Candidates, as shares of the full range. An activation's outliers can lie far beyond its bulk.

@@ -14,13 +14,13 @@ import onnx_ir as ir
 
 from quantize.calibration.search import best_range_for_weight
 from quantize.calibration.source import Source
-from quantize.grid import NUMPY
-from quantize.heads import heads_of, real_positions
-from quantize.modes import float_model
-from quantize.native import open_program
+from quantize.graph.modes import float_model
+from quantize.graph.quantizer import Quantizer
+from quantize.graph.roles import heads_of, real_positions
+from quantize.graph.weight_ranges import by_channel, full_range, quantized_weights
 from quantize.operators.channels import Channels
-from quantize.quantizer import Quantizer
-from quantize.weight_ranges import by_channel, full_range, quantized_weights
+from quantize.operators.grid import NUMPY
+from quantize.runtime.backend import open_program
 from rewrites.autodiff import GradientBuilder, prepare_for_gradients
 from rewrites.editing import keep_outputs
 from rewrites.errors import QuantizeError

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.calibration.layers import Layer, layers_in
-from quantize.quantizer import Quantizer, is_quantizer, quantizers_in
-from quantize.targets import target_of
-from quantize.targets.roles import clamp_bounds, origin_of
+from quantize.graph.dataflow import clamp_bounds, origin_of
+from quantize.graph.quantizer import Quantizer, is_quantizer, quantizers_in
+from quantize.targets.registry import target_of
 from rewrites.values import attribute, input_of, is_op, rank_of
 
 _POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")

@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.data import Batch, Samples
-from quantize.native import open_program
-from quantize.progress import Progress
-from quantize.ranks import ALONE, Ranks
+from quantize.runtime.backend import open_program
+from quantize.runtime.progress import Progress
+from quantize.runtime.ranks import ALONE, Ranks
 from rewrites.editing import keep_outputs
 from rewrites.program import Backend
 from rewrites.topology import nodes_behind

@@ -4,7 +4,7 @@ import logging
 
 import onnx_ir as ir
 
-from quantize.calibration.compensation import changes_rounding, compensate
+from quantize.calibration.correction import changes_rounding, compensate
 from quantize.calibration.equalization import equalize
 from quantize.calibration.mixed_precision import narrow_to_budget
 from quantize.calibration.options import ROOMY_BITS, CalibrateOptions, CalibrationReport
@@ -12,9 +12,9 @@ from quantize.calibration.ranges import set_activation_ranges, set_weight_ranges
 from quantize.calibration.sensitivity import SAMPLES_TO_PROBE
 from quantize.calibration.source import Source
 from quantize.calibration.widening import WIDE_BITS, find_culprits
-from quantize.modes import has_training_only_parts
-from quantize.quantizer import Quantizer, quantizers_in, thread_state, unthread_state
-from quantize.record import LEARNED_RANGES, Record, editing_record
+from quantize.graph.modes import has_training_only_parts
+from quantize.graph.quantizer import Quantizer, quantizers_in, thread_state, unthread_state
+from quantize.graph.record import LEARNED_RANGES, Record, editing_record
 from rewrites.editing import prune
 from rewrites.errors import QuantizeError
 from rewrites.values import name_of

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.calibration.source import Source
-from quantize.native import open_program
+from quantize.runtime.backend import open_program
 from rewrites.topology import reads
 from rewrites.values import Array, name_of, required_inputs
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from quantize.bias import rounded_biases
 from quantize.calibration.source import Source
-from quantize.heads import heads_of, real_positions
-from quantize.modes import leave_training
-from quantize.native import open_program
-from quantize.quantizer import Quantizer, quantizers_in
+from quantize.graph.bias import rounded_biases
+from quantize.graph.modes import leave_training
+from quantize.graph.quantizer import Quantizer, quantizers_in
+from quantize.graph.roles import heads_of, real_positions
+from quantize.runtime.backend import open_program
 from rewrites.builder import Builder
 from rewrites.editing import keep_outputs, replace_uses, replace_value
 from rewrites.values import Array, name_of

@@ -11,7 +11,7 @@ from typing import NoReturn
 from quantize.cli.arguments import parse_arguments
 from quantize.cli.commands import run_command
 from quantize.cli.terminal import plain_text, print_summary, watching
-from quantize.mpi import is_first_on_its_machine, launched_ranks
+from quantize.runtime.mpi import is_first_on_its_machine, launched_ranks
 from rewrites.errors import QuantizeError
 
 _BAD_INPUT = 2

@@ -10,7 +10,8 @@ from typing import NoReturn, get_args
 from quantize.calibration.options import DEFAULT_SAMPLE_LIMIT, Calibrator
 from quantize.cli.compare import compare_flags
 from quantize.cli.target_flags import format_flags, rewriting_flags
-from quantize.training.options import DEFAULT_BATCH_SIZE, Loss, Optimizer, Schedule
+from quantize.optim.settings import Optimizer, Schedule
+from quantize.training.options import DEFAULT_BATCH_SIZE, Loss
 from rewrites.errors import QuantizeError
 
 _Group = Callable[[argparse.ArgumentParser], None]

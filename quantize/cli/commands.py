@@ -10,19 +10,19 @@ import onnx_ir as ir
 from quantize.calibration.options import CalibrateOptions
 from quantize.cli.compare import compare
 from quantize.cli.writing import bytes_of, open_for_output, write_export, write_model
-from quantize.comparison import default_session
 from quantize.data import ImageOptions
-from quantize.exporting import export_in_place
-from quantize.files import open_model
-from quantize.job import Job, options_among
-from quantize.options import RewriteOptions
-from quantize.plan_file import plan_as_toml, with_plan_file
-from quantize.progress import Progress
-from quantize.quantizer import quantizers_in
-from quantize.ranks import Ranks
-from quantize.record import Record
-from quantize.report import Summary, plan_rows
-from quantize.rewriter import make_plan, rewrite
+from quantize.exporting.stage import export_in_place
+from quantize.graph.files import open_model
+from quantize.graph.quantizer import quantizers_in
+from quantize.graph.record import Record
+from quantize.metrics.comparison import default_session
+from quantize.pipeline.job import Job, options_among
+from quantize.planning.plan_file import plan_as_toml, with_plan_file
+from quantize.planning.rewriter import make_plan, rewrite
+from quantize.report.summary import Summary, plan_rows
+from quantize.runtime.progress import Progress
+from quantize.runtime.ranks import Ranks
+from quantize.targets.options import RewriteOptions
 from quantize.training.options import TrainOptions
 from rewrites.saving import data_file_of, replacing
 

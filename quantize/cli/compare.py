@@ -6,21 +6,21 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 from quantize.cli.writing import bytes_of
-from quantize.comparison import CompareOptions, Comparison, compare_models, default_session
 from quantize.data import ImageOptions, Samples, open_samples
-from quantize.destinations import refuse_replacing
 from quantize.diagnosis.advice import advise
 from quantize.diagnosis.examining import ExamineOptions, examine
-from quantize.diagnosis.history import History, recall_training
-from quantize.diagnosis.latency import race
-from quantize.diagnosis.page import page_of
-from quantize.diagnosis.report import Report
-from quantize.files import open_model
-from quantize.options import check_count
-from quantize.progress import Progress
-from quantize.report import Summary
+from quantize.graph.files import open_model
+from quantize.metrics.comparison import CompareOptions, Comparison, compare_models, default_session
+from quantize.metrics.latency import race
+from quantize.pipeline.destinations import refuse_replacing
+from quantize.report.compare import Report
+from quantize.report.page import page_of
+from quantize.report.summary import Summary
+from quantize.runtime.progress import Progress
+from quantize.training.history import History, recall_training
 from rewrites.errors import QuantizeError
 from rewrites.loading import source_files
+from rewrites.options import check_count
 from rewrites.saving import check_writable, replacing
 from rewrites.values import required_inputs
 

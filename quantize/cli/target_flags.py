@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from typing import get_args
 
-from quantize.options import BatchNormMode, ExportFormat, RewriteOptions
 from quantize.targets.built_in import BUILT_IN
+from quantize.targets.options import BatchNormMode, ExportFormat, RewriteOptions
 
 
 def rewriting_flags(parser: argparse.ArgumentParser) -> None:

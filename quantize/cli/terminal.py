@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from quantize.progress import QUIET, Progress
-from quantize.report import PlanRow, Summary
+from quantize.report.summary import PlanRow, Summary
+from quantize.runtime.progress import QUIET, Progress
 
 # Output that is not read in a terminal is never wrapped.
 _PIPE_WIDTH = 1000

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from quantize.comparison import CompareOptions
 from quantize.data import Samples
-from quantize.destinations import refuse_replacing
-from quantize.diagnosis.blame import Evidence, warn_if_far, warn_if_slow
-from quantize.exporting import export_in_place
-from quantize.files import finished, open_model
-from quantize.progress import Progress
-from quantize.report import Summary
-from quantize.targets import target_named
+from quantize.exporting.stage import export_in_place
+from quantize.graph.files import finished, open_model
+from quantize.metrics.comparison import CompareOptions
+from quantize.pipeline.destinations import refuse_replacing
+from quantize.pipeline.export_warnings import Evidence, warn_if_far, warn_if_slow
+from quantize.pipeline.verification import Verification, check_file
+from quantize.report.summary import Summary
+from quantize.runtime.progress import Progress
+from quantize.targets.registry import target_named
 from quantize.training.split import Split
-from quantize.verification import Verification, check_file
 from rewrites.loading import source_files
 from rewrites.saving import check_writable, data_file_of, save_model
 

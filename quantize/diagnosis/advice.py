@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 
 from quantize.calibration.options import ROOMY_BITS
 from quantize.calibration.widening import WIDE_BITS
-from quantize.comparison import Comparison
-from quantize.diagnosis.findings import Diagnosis, LayerFindings, quoted
-from quantize.diagnosis.history import History
-from quantize.options import DEFAULT_BITS
+from quantize.diagnosis.findings import Diagnosis, LayerFindings
+from quantize.metrics.comparison import Comparison
+from quantize.targets.options import DEFAULT_BITS
+from quantize.training.history import History
+from rewrites.errors import quoted
 
 _GOOD_SQNR_DB = 30
 _MUCH_CLIPPED = 0.01

@@ -10,8 +10,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from quantize.calibration.source import spread_sample
-from quantize.comparison import Noise, run_session
 from quantize.data import Batch, Samples
+from quantize.diagnosis.ablation import Switchboard
 from quantize.diagnosis.files import FloatModel, QuantizedFile, open_float
 from quantize.diagnosis.findings import Diagnosis, LayerFindings
 from quantize.diagnosis.kernels import IntegerKernels, kernel_can_saturate
@@ -19,9 +19,9 @@ from quantize.diagnosis.matching import match
 from quantize.diagnosis.observing import Observer
 from quantize.diagnosis.parts import Part, parts_of
 from quantize.diagnosis.rescaling import Rescaling
-from quantize.diagnosis.switchboard import Switchboard
-from quantize.progress import Progress
-from quantize.targets.roles import after_clamps
+from quantize.graph.dataflow import after_clamps
+from quantize.metrics.comparison import Noise, run_session
+from quantize.runtime.progress import Progress
 from rewrites.errors import QuantizeError, one_line
 from rewrites.loading import ModelSource
 from rewrites.program import Backend

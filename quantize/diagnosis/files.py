@@ -10,10 +10,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 from onnx_ir.passes import common
 
-from quantize.comparison import open_session
 from quantize.diagnosis.unfusing import unfuse
-from quantize.files import LOWEST_OPSET, open_model
-from quantize.heads import heads_of
+from quantize.graph.files import LOWEST_OPSET, open_model
+from quantize.graph.roles import heads_of
+from quantize.metrics.comparison import open_session
 from rewrites.builder import Builder
 from rewrites.editing import keep_outputs
 from rewrites.loading import ModelSource, load_model

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from quantize.diagnosis.histograms import Histogram
-from quantize.report import first_few
 
 _MOST_CULPRITS = 8
 _LEAST_GUILTY_SHARE = 0.05
@@ -103,8 +102,3 @@ class Diagnosis:
         ranked = self.by_damage()
         least = min(max(2 / max(len(ranked), 1), _LEAST_GUILTY_SHARE), 0.5)
         return [each for each in ranked[:_MOST_CULPRITS] if (each.damage_share or 0) >= least]
-
-
-def quoted(names: list[str]) -> str:
-    """The first few, for a sentence."""
-    return first_few([f"'{name}'" for name in names])

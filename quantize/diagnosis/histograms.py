@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from quantize.diagnosis.rounding import Rounding, Stored, bits_for
+from quantize.diagnosis.stored_tensors import Rounding, Stored, bits_for
 from rewrites.values import Array
 
 _BINS = 56

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import onnx
 import onnx_ir as ir
 
-from quantize.comparison import run_session
 from quantize.data import Batch
 from quantize.diagnosis.files import QuantizedFile
 from quantize.diagnosis.layers import Layer, layers_in
-from quantize.diagnosis.rounding import bits_for, sources_of
+from quantize.diagnosis.stored_tensors import bits_for, sources_of
+from quantize.metrics.comparison import run_session
 from quantize.targets.saturation import ANY_BYTES, can_saturate
 from rewrites.program import Backend
 from rewrites.values import is_op

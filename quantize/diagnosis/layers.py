@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import onnx_ir as ir
 
-from quantize.diagnosis.rounding import Stored, floats_of, sources_of, stored_of
+from quantize.diagnosis.stored_tensors import Stored, floats_of, sources_of, stored_of
 from rewrites.layers import BIAS, LINEAR_OPS
 from rewrites.topology import only_reader
 from rewrites.values import Array, attribute, input_of, is_op, optional_input, rank_of

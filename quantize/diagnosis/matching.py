@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.diagnosis.layers import Layer, layers_in
-from quantize.diagnosis.likeness import Unclaimed, same_name
-from quantize.diagnosis.rounding import Rounding, floats_of, sources_of, stored_of
-from quantize.plan import Use
-from quantize.targets.roles import clamp_bounds, only_moves_values
+from quantize.diagnosis.stored_tensors import Rounding, floats_of, sources_of, stored_of
+from quantize.diagnosis.weight_matching import Unclaimed, same_name
+from quantize.graph.dataflow import clamp_bounds, only_moves_values
+from quantize.planning.plan import Use
 from rewrites.layers import BIAS
 from rewrites.values import Array, attribute, input_of, is_op, optional_input, values_by_name
 

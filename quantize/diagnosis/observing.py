@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from quantize.comparison import Noise, run_session
 from quantize.data import Batch
+from quantize.diagnosis.ablation import factor_before
 from quantize.diagnosis.files import QuantizedFile
 from quantize.diagnosis.histograms import Histogram
 from quantize.diagnosis.parts import Part
 from quantize.diagnosis.rescaling import Rescaling
-from quantize.diagnosis.rounding import Rounding, stored_of
-from quantize.diagnosis.switchboard import factor_before
-from quantize.heads import real_positions
-from quantize.native import open_program
-from quantize.targets.roles import after_clamps
+from quantize.diagnosis.stored_tensors import Rounding, stored_of
+from quantize.graph.dataflow import after_clamps
+from quantize.graph.roles import real_positions
+from quantize.metrics.comparison import Noise, run_session
+from quantize.runtime.backend import open_program
 from rewrites.editing import keep_outputs
 from rewrites.program import Backend
 from rewrites.values import Array, find_values, input_of, is_float, is_op, name_of

@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from quantize.diagnosis.layers import Layer
 from quantize.diagnosis.matching import Chain, Matching, unveiled
-from quantize.diagnosis.rounding import sources_of, stored_of
-from quantize.plan import Use
-from quantize.targets.roles import only_moves_values
+from quantize.diagnosis.stored_tensors import sources_of, stored_of
+from quantize.graph.dataflow import only_moves_values
+from quantize.planning.plan import Use
 from rewrites.layers import LINEAR_OPS, weights_of
 from rewrites.values import input_of, is_op
 

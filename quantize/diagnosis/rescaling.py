@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from quantize.diagnosis.layers import Layer
 from quantize.diagnosis.matching import Matching
-from quantize.diagnosis.rounding import sources_of
+from quantize.diagnosis.stored_tensors import sources_of
 from rewrites.values import Array, input_of, is_op
 
 # f(s * x) = s * f(x), for each channel. A Clip qualifies where the tool made sure that it does not act.

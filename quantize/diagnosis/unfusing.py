@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from quantize.diagnosis.rounding import floats_of, sources_of, stored_of
+from quantize.diagnosis.stored_tensors import floats_of, sources_of, stored_of
 from rewrites.editing import prune
 from rewrites.topology import only_reader
 from rewrites.values import Array, array_of, assign, attribute, input_of, is_op, optional_input

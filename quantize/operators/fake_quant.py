@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from quantize.grid import SMALLEST_NORMAL, Grid, clamp
 from quantize.operators.channels import Channels
+from quantize.operators.grid import SMALLEST_NORMAL, Grid, clamp
 from rewrites.builder import Builder
 from rewrites.errors import QuantizeError
 from rewrites.guards import is_finite, require_shape

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from quantize.grid import Grid
 from quantize.operators.channels import Channels
 from quantize.operators.fake_quant import (
     check_fixed_range,
@@ -13,6 +12,7 @@ from quantize.operators.fake_quant import (
     fixed_range,
     transposed_range_gradient,
 )
+from quantize.operators.grid import Grid
 from rewrites.autodiff import GradientBuilder, gradient
 from rewrites.autodiff.engine import Gradients
 from rewrites.bodies import body

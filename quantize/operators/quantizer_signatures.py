@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from quantize.grid import Grid
 from quantize.operators.channels import Channels
 from quantize.operators.fake_quant import check_fixed_range
+from quantize.operators.grid import Grid
 from quantize.operators.quantizers import MAX, MAX_STEP, MIN, MIN_BIASED, SCALE, may_train
 from rewrites.errors import QuantizeError
 from rewrites.signatures import FLOAT32, SIGNATURES, Signature, like_inputs

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from quantize.targets.profile import Target
+from quantize.targets.target import Target
 from rewrites.layers import LINEAR_OPS, RECURRENT_OPS
 
 _POOLS = ("AveragePool", "GlobalAveragePool")
@@ -61,7 +61,7 @@ QNN = Target(
     style="groups",
 )
 
-# Its placement is that of targets/tensorflow.py, so only its widths and its way of writing a file count.
+# Its placement is that of planning/tensorflow.py, so only its widths and its way of writing a file count.
 TENSORFLOW = Target(
     "tensorflow",
     weight_bits=range(2, 17),

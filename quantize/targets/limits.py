@@ -6,10 +6,11 @@ from typing import get_args
 
 import onnx_ir as ir
 
-from quantize.options import DEFAULT_BITS, ExportFormat, LayerSettings, RewriteOptions, check_choice
 from quantize.targets.built_in import BUILT_IN
-from quantize.targets.profile import Target
+from quantize.targets.options import DEFAULT_BITS, ExportFormat, LayerSettings, RewriteOptions
+from quantize.targets.target import Target
 from rewrites.errors import QuantizeError, describe
+from rewrites.options import check_choice
 from rewrites.topology import bodies_of
 from rewrites.values import required_inputs, static_shape
 

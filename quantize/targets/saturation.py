@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from quantize.grid import Grid
+from quantize.operators.grid import Grid
 from rewrites.layers import is_depthwise
 from rewrites.values import is_op
 

@@ -1,1 +1,1 @@
-"""Internal: fine-tunes a training graph. Forward pass, loss, backward pass and optimizer are all ONNX."""
+"""Internal: fine-tunes a training graph: its losses, teacher and batches."""

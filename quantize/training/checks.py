@@ -3,12 +3,12 @@
 import onnx_ir as ir
 
 from quantize.data import Batch, Samples
-from quantize.heads import LabelLayout, heads_of, labelled_head
-from quantize.modes import float_model
-from quantize.native import open_program
+from quantize.graph.modes import float_model
+from quantize.graph.roles import LabelLayout, heads_of, labelled_head
+from quantize.optim.validation import Judge
+from quantize.runtime.backend import open_program
 from quantize.training.custom_loss import CustomObjective
 from quantize.training.freezing import frozen_variables
-from quantize.training.judge import Judge
 from quantize.training.options import TrainOptions
 from quantize.training.other_teacher import REMEDY
 from quantize.training.teacher import Teacher

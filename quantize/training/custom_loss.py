@@ -6,9 +6,10 @@ import onnx_ir as ir
 
 from quantize.data import Batch, Samples
 from quantize.data.signature import LABELS
-from quantize.files import open_model
-from quantize.heads import heads_of
-from quantize.training.objective import LossGraph, mean_of
+from quantize.graph.files import open_model
+from quantize.graph.roles import heads_of
+from quantize.optim.objective import LossGraph
+from quantize.training.objective import mean_of
 from quantize.training.options import TrainedLoss, TrainOptions
 from quantize.training.teacher import Teacher
 from rewrites.autodiff import prepare_for_gradients

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from quantize.data import Batch, Samples
-from quantize.ranks import Ranks
+from quantize.runtime.ranks import Ranks
 from quantize.training.options import TrainOptions
 from quantize.training.split import Split
 

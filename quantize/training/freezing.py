@@ -5,10 +5,10 @@ from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
-from quantize.modes import float_model
-from quantize.quantizer import quantizers_in
-from quantize.record import TRAINABLE_VARIABLES, Record
-from quantize.selection import Selector
+from quantize.graph.modes import float_model
+from quantize.graph.quantizer import quantizers_in
+from quantize.graph.record import TRAINABLE_VARIABLES, Record
+from quantize.planning.selection import Selector
 from rewrites.errors import QuantizeError
 from rewrites.layers import added_bias
 from rewrites.topology import reads

@@ -1,14 +1,14 @@
 """The loss: what the float model and the labels want from each output, and the nodes that measure it."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol, Self
 
 import numpy as np
 import onnx_ir as ir
 
 from quantize.data import Batch, Samples
-from quantize.heads import (
+from quantize.graph.roles import (
     IGNORED_LABEL,
     PADDING_MASK,
     Head,
@@ -17,6 +17,7 @@ from quantize.heads import (
     labelled_head,
     real_positions,
 )
+from quantize.optim.objective import LossGraph, Objective
 from quantize.training.options import TrainedLoss, TrainOptions
 from quantize.training.teacher import MASK_MAGNITUDE, Teacher
 from rewrites.builder import Builder
@@ -29,18 +30,8 @@ _TINY = float(np.finfo(np.float32).tiny)
 _LABEL_WEIGHT = 0.1
 
 
-@dataclass(frozen=True)
-class LossGraph:
-    """The ends of a loss in one graph: the means that add up to it, and the inputs for the `targets`."""
-
-    terms: list[ir.Value]
-    inputs: list[str]
-
-
-class AnyObjective(Protocol):
+class TrainingObjective(Objective, Protocol):
     kind: TrainedLoss
-    # The oldest opset that a graph may have for `add_loss`.
-    opset: int
 
     @property
     def teacher(self) -> Teacher | None: ...
@@ -48,16 +39,8 @@ class AnyObjective(Protocol):
     def check(self, samples: Samples) -> None:
         """Refuse further samples whose labels will not do."""
 
-    def targets(self, batch: Batch) -> list[Array]: ...
 
-    def weights(self, batch: Batch) -> Array:
-        """How much this batch counts in each term, if that is averaged over several."""
-
-    def add_loss(self, op: Builder) -> LossGraph:
-        """Add the mean loss of a batch to a copy of the model's graph."""
-
-
-class Objective:
+class BuiltInObjective:
     """One of the built-in losses. Beside a loss graph it distills."""
 
     def __init__(

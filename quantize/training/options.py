@@ -3,22 +3,20 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Real
 from typing import Literal, get_args
 
 import numpy as np
 
 from quantize.data import Data
-from quantize.options import check_choice, check_count
+from quantize.optim.settings import FitSettings, Optimizer, Schedule
 from rewrites.errors import QuantizeError
 from rewrites.loading import ModelSource
+from rewrites.options import check_choice, check_count
 
 Loss = Literal["distill", "cross-entropy", "both"]
 TrainedLoss = Loss | Literal["custom"]
-Optimizer = Literal["adam", "sgd"]
-Schedule = Literal["cosine", "constant"]
-
 DEFAULT_BATCH_SIZE = 64
 
 
@@ -115,6 +113,10 @@ class TrainOptions:
             raise QuantizeError(
                 "the loss 'cross-entropy' has no use for a teacher; choose 'distill' or 'both'"
             )
+
+    @property
+    def fit_settings(self) -> FitSettings:
+        return FitSettings(**{each.name: getattr(self, each.name) for each in fields(FitSettings)})
 
     def loss_for(self, labelled: bool) -> Loss:
         if self.loss in ("cross-entropy", "both") and not labelled:

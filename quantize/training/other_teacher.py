@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from quantize.files import LOWEST_OPSET, open_model
-from quantize.heads import Head, heads_of
-from quantize.modes import float_model
-from quantize.record import Record, model_outputs
+from quantize.graph.files import LOWEST_OPSET, open_model
+from quantize.graph.modes import float_model
+from quantize.graph.record import Record, model_outputs
+from quantize.graph.roles import Head, heads_of
 from rewrites.errors import QuantizeError
 from rewrites.loading import ModelSource
 from rewrites.passes.normalize import flatten

@@ -12,19 +12,19 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.data import Batch, Samples
-from quantize.quantizer import quantizers_in
-from quantize.ranks import Ranks
-from quantize.record import GLOBAL_VARIABLES, TRAINABLE_VARIABLES, Record, editing_record
+from quantize.graph.quantizer import quantizers_in
+from quantize.graph.record import GLOBAL_VARIABLES, TRAINABLE_VARIABLES, Record, editing_record
+from quantize.graph.weight_ranges import refresh_weight_ranges
+from quantize.optim.learning_rates import choose_paces
+from quantize.optim.step import Step
+from quantize.optim.validation import Judge
+from quantize.runtime.ranks import Ranks
 from quantize.training.custom_loss import CustomObjective
 from quantize.training.feed import Feed
 from quantize.training.freezing import frozen_variables
-from quantize.training.judge import Judge
-from quantize.training.objective import AnyObjective, Objective
+from quantize.training.objective import BuiltInObjective, TrainingObjective
 from quantize.training.options import StepResult, TrainOptions, TrainReport
-from quantize.training.paces import choose_paces
 from quantize.training.split import Split
-from quantize.training.step import Step
-from quantize.weight_ranges import refresh_weight_ranges
 from rewrites.builder import Builder
 from rewrites.errors import QuantizeError
 from rewrites.program import Backend, RunError
@@ -84,7 +84,7 @@ class Run:
 
     def _choose_objective_and_paces(self, samples: Samples) -> None:
         model, options, probes = self.model, self.options, self._feed.probes()
-        plain = Objective(model, samples, probes, options, self._backend)
+        plain = BuiltInObjective(model, samples, probes, options, self._backend)
         # How far the quantized outputs are from the float ones, relative to their spread.
         error = Judge(model, plain.as_squared_error(), self._backend, ()).loss_on(probes)
         paces = choose_paces(
@@ -92,13 +92,15 @@ class Run:
         )
         self._frozen = frozen_variables(model, options.freeze)
         self._paces = {name: pace for name, pace in paces.items() if name not in self._frozen}
-        self._objective: AnyObjective = plain
+        self._objective: TrainingObjective = plain
         if options.loss_graph is not None:
             self._objective = CustomObjective(model, samples, options, self._backend)
 
     def _open(self, example: Batch, uniform: bool) -> None:
         model, objective, backend = self.model, self._objective, self._backend
-        self._step = Step(model, objective, self._paces, self.options, backend, example, uniform, self._ranks)
+        self._step = Step(
+            model, objective, self._paces, self.options.fit_settings, backend, example, uniform, self._ranks
+        )
         self._judge = Judge(model, objective, backend, self._step.banks)
 
     def _first_report(self, split: Split) -> TrainReport:

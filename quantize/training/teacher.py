@@ -6,11 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.data import Batch
-from quantize.heads import Head, real_positions
-from quantize.modes import float_model
-from quantize.native import open_program
-from quantize.training.memory import Memory
+from quantize.graph.modes import float_model
+from quantize.graph.roles import Head, real_positions
+from quantize.runtime.backend import open_program
 from quantize.training.other_teacher import other_teacher
+from quantize.training.teacher_cache import Memory
 from rewrites.loading import ModelSource
 from rewrites.program import Backend, RunError
 from rewrites.values import Array

@@ -12,10 +12,11 @@ from unittest import mock
 import numpy as np
 
 import quantize
-from quantize import Trainer, TrainOptions, mpi
+from quantize import Trainer, TrainOptions
 from quantize.calibration import stage
 from quantize.cli import main
-from quantize.training.step import Step
+from quantize.optim.step import Step
+from quantize.runtime import mpi
 from tests.support import as_proto, images, initializers, normal, parse
 from tests.training_support import (
     PLAIN_DESCENT,

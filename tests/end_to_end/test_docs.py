@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 import quantize
-from quantize import targets
 from quantize.cli import main
+from quantize.targets import registry
 from tests.support import images, small_cnn
 
 ROOT = Path(__file__).parents[2]
@@ -80,7 +80,7 @@ def make_what_is_taken_for_granted(text):
 
 @pytest.mark.parametrize(("page", "written"), WITH_EXAMPLES.items())
 def test_the_examples(page, written, monkeypatch):
-    monkeypatch.setattr(targets, "_registered", dict(targets._registered))
+    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
     lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
     commands = [line.partition(" > ")[0] for line in lines if line.startswith("onnx-qat ")]
     names = make_what_is_taken_for_granted("\n".join(commands))

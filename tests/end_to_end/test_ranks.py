@@ -14,7 +14,7 @@ import onnx
 import pytest
 
 from quantize.cli import main
-from quantize.ranks import Ranks
+from quantize.runtime.ranks import Ranks
 from tests.end_to_end import on_ranks
 from tests.support import images
 from tests.training_support import W, cross_entropy_gradient, logged, ragged_tokens, two_layers, vectors

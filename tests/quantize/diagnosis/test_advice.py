@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import quantize
-from quantize.diagnosis.history import remember_training
+from quantize.training.history import remember_training
 from quantize.training.options import TrainReport
 from tests.support import images, normal, parse, small_cnn
 

@@ -1,9 +1,7 @@
 import gc
-import os
 
 import pytest
 
-from rewrites.program import Backend
 from tests.quantize.operators.nodes import run_node, run_unchecked
 
 
@@ -13,21 +11,6 @@ def run_any(request):
     if request.param == "bare kernel":
         return run_unchecked
     return lambda op_type, inputs, **options: run_node(op_type, inputs, request.param == "kernel", **options)
-
-
-@pytest.fixture(autouse=True)
-def tensors_in_allocations_of_their_own(monkeypatch):
-    """AddressSanitizer cannot see a kernel overrun a tensor that lies inside onnxruntime's arena."""
-    if "asan" not in os.environ.get("LD_PRELOAD", ""):
-        return
-    usual = Backend.options
-
-    def without_arena(backend):
-        options = usual(backend)
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        return options
-
-    monkeypatch.setattr(Backend, "options", without_arena)
 
 
 @pytest.fixture(autouse=True, scope="module")

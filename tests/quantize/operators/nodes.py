@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnx import helper
 
 import quantize
-from quantize.native import native_backend
+from quantize.runtime.backend import native_backend
 from rewrites.program import Program
 from rewrites.signatures import SIGNATURES, complete_attributes
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from quantize import QuantizeError
-from quantize.grid import FLOAT8, NUMPY
+from quantize.operators.grid import FLOAT8, NUMPY
 from rewrites.program import RunError
 from tests.quantize.operators.nodes import run_node, run_unchecked
 from tests.support import assert_same_bits, normal, parse, run_plain

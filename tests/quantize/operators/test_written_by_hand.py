@@ -7,7 +7,7 @@ from onnx import helper
 
 import quantize
 from quantize import QuantizeError, raw_ops
-from quantize.native import NATIVE_OPS
+from quantize.runtime.backend import NATIVE_OPS
 from rewrites.signatures import SIGNATURES
 from tests.quantize.operators.nodes import feeds_of, model_of, node_model, run_node
 from tests.support import assert_same_bits, normal, run_plain

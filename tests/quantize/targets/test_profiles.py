@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import quantize
-from quantize import QuantizeError, targets
+from quantize import QuantizeError
 from quantize.cli import main
+from quantize.targets import registry
 from tests.quantize.targets.models import grid_of, named
 from tests.support import as_proto, images, normal, parse, small_cnn
 
@@ -23,7 +24,7 @@ NPU = quantize.Target(
 
 @pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
-    monkeypatch.setattr(targets, "_registered", dict(targets._registered))
+    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_a_plan_file_carries_the_choice(tmp_path, monkeypatch, flags):
 def test_a_registered_target_travels_with_the_graph(tmp_path):
     quantize.register_target(NPU)
     quantize.save(quantize.create_training_graph(small_cnn(), "npu"), tmp_path / "graph.onnx")
-    del targets._registered["npu"]
+    del registry._registered["npu"]
     exported = quantize.export(quantize.calibrate(tmp_path / "graph.onnx", images(16)))
     x, weight, bias = named(exported, "block/pointwise").inputs
     assert [grid_of(each)[1].dtype.name for each in (x, weight, bias)] == ["int8", "int8", "int32"]
@@ -102,7 +103,7 @@ def test_a_package_can_offer_a_target(monkeypatch):
     monkeypatch.setattr(
         importlib.metadata, "entry_points", lambda group: importlib.metadata.EntryPoints(points)
     )
-    assert targets.target_of(quantize.create_training_graph(small_cnn(), "npu").graph) == NPU
+    assert registry.target_of(quantize.create_training_graph(small_cnn(), "npu").graph) == NPU
     with pytest.raises(QuantizeError, match="'broken' cannot be loaded"):
         quantize.create_training_graph(small_cnn(), "broken")
 

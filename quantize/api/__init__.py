@@ -1,0 +1,1 @@
+"""Internal: the public functions and classes, which `quantize` exports."""

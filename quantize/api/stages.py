@@ -1,0 +1,225 @@
+"""The public functions that calibrate, train and export."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+
+import onnx_ir as ir
+
+from quantize.calibration.options import DEFAULT_SAMPLE_LIMIT, CalibrateOptions, Calibrator
+from quantize.calibration.sensitivity import SAMPLES_TO_PROBE, Sensitivity, measure_sensitivities
+from quantize.data import Data, ImageOptions
+from quantize.exporting.stage import export_in_place
+from quantize.graph.files import finished, open_model
+from quantize.graph.quantizer import quantizers_in
+from quantize.optim.settings import Optimizer, Schedule
+from quantize.pipeline.export_warnings import Evidence
+from quantize.pipeline.job import Job, options_among
+from quantize.pipeline.verification import verified_export
+from quantize.planning.plan_file import with_plan_file
+from quantize.planning.rewriter import rewrite
+from quantize.runtime.mpi import Communicator, ranks_of
+from quantize.runtime.progress import QUIET
+from quantize.targets.options import BatchNormMode, ExportFormat, RewriteOptions
+from quantize.training.options import DEFAULT_BATCH_SIZE, Callback, Loss, TrainOptions
+from rewrites.loading import ModelSource
+from rewrites.values import name_of
+
+
+def calibrate(
+    graph: ModelSource,
+    data: Data,
+    *,
+    calibrator: Calibrator = "auto",
+    reconstruct: bool = False,
+    average_bits: float | None = None,
+    calibration_samples: int = DEFAULT_SAMPLE_LIMIT,
+    seed: int = 0,
+    threads: int = 0,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    communicator: "Communicator | None" = None,
+) -> ir.Model:
+    """A copy of a training graph whose ranges fit the data and the weights.
+
+    Args:
+        graph: The result of `create_training_graph`, or its file.
+        data: A path, a mapping of input name to array, or an iterable of batches; see docs/data.md.
+        calibrator: How activations get their ranges. "auto" searches them, and also corrects the weights and
+            biases. "minmax", "ema", "percentile", "mse" and "entropy" only set ranges.
+        reconstruct: Also fit each layer anew to the float model's outputs. It takes minutes, and pays below 7 bits.
+        average_bits: From 4 to 8: give 4 bits to the least sensitive weights until this is their average.
+        calibration_samples: Use at most this many samples, drawn at random.
+        seed: Decides that draw.
+        threads: How many threads to use; 0 is one per core.
+        mean: For image files, what to subtract from each channel after dividing by 255.
+        std: What to divide each channel by after that.
+        communicator: One of mpi4py's, whose ranks share the work. All must make the same call, and get the
+            same result.
+    """
+    ranks = ranks_of(communicator)
+    with ranks.together():
+        calibration = CalibrateOptions(calibrator, reconstruct, average_bits, calibration_samples, seed)
+        job = Job(open_model(graph), data, ImageOptions(mean, std), threads, ranks=ranks)
+        job.calibrate(calibration)
+    return finished(job.model)
+
+
+def train(
+    graph: ModelSource,
+    data: Data,
+    steps: int,
+    *,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    loss: Loss | None = None,
+    optimizer: Optimizer = "adam",
+    learning_rate: float | None = None,
+    schedule: Schedule = "cosine",
+    label_output: str | None = None,
+    micro_batch_size: int | None = None,
+    max_gradient_norm: float | None = None,
+    freeze: Sequence[str] = (),
+    teacher: ModelSource | None = None,
+    loss_graph: ModelSource | None = None,
+    validation_data: Data | None = None,
+    validate_every: int | None = None,
+    patience: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    log: str | os.PathLike[str] | None = None,
+    callbacks: Sequence[Callback] = (),
+    seed: int = 0,
+    threads: int = 0,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    communicator: "Communicator | None" = None,
+) -> ir.Model:
+    """A copy of a training graph in the best state that training reached on held-out samples.
+
+    A graph that has seen no data is calibrated first. The outcome goes to the logger "onnx_qat".
+
+    Args:
+        graph: A training graph, or its file.
+        data: As for `calibrate`; so are `threads`, `mean`, `std` and `communicator`.
+        steps: The number of updates.
+        batch_size: Samples per update, over all ranks, even if the model's own batch size is fixed.
+        loss: "distill" follows the float model, "cross-entropy" the labels. The default is "both" if the
+            data has labels, and else "distill". For a QDQ model with labels and no teacher it is "cross-entropy".
+        optimizer: "adam", or "sgd" with momentum.
+        learning_rate: One rate for all parameters. By default each channel gets its own.
+        schedule: "cosine", after a short warm-up, or "constant".
+        label_output: The output that the labels belong to, if not the first.
+        micro_batch_size: Run at most this many samples at once, and add up their gradients. It saves memory.
+        max_gradient_norm: Scale the gradients down to this length, taken as one vector, if they are longer.
+        freeze: Patterns for the nodes and parameters that training leaves as they are.
+        teacher: A float model with the same inputs and outputs, to follow instead of the graph's float weights.
+        loss_graph: An ONNX model that computes the loss, in place of `loss`; see docs/training.md.
+        validation_data: Samples to pick the best state on. By default a tenth of `data` is held out.
+        validate_every: Steps between validations. By default there are 2 to 10 in all.
+        patience: Stop after this many validations in a row that found no better state.
+        checkpoint: A file that keeps the run's state. The same call again goes on from it.
+        log: A file that gets a line of JSON for each step.
+        callbacks: Each is called with the `StepResult` of every step. One that returns True ends training.
+        seed: Decides which samples are held out, and the order of the others.
+    """
+    given, ranks = dict(locals()), ranks_of(communicator)
+    with ranks.together():
+        options = options_among(TrainOptions, given)
+        job = Job(open_model(graph), data, ImageOptions(mean, std), threads, ranks=ranks)
+        job.train(options)
+    return finished(job.model)
+
+
+def sensitivity(
+    model: ModelSource,
+    data: Data,
+    *,
+    seed: int = 0,
+    threads: int = 0,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+) -> dict[str, Sensitivity]:
+    """For each weight of a float model or a training graph, how much its rounding harms the outputs.
+
+    It looks at up to 128 samples. The other arguments are those of `calibrate`.
+    """
+    graph = open_model(model)
+    if not any(quantizers_in(graph.graph)):
+        graph = rewrite(graph, RewriteOptions())
+    source = Job(graph, data, ImageOptions(mean, std), threads).source(SAMPLES_TO_PROBE, seed)
+    return {name_of(quantizer.x): each for quantizer, each in measure_sensitivities(graph, source).items()}
+
+
+def quantize_model(
+    model: ModelSource,
+    data: Data,
+    *,
+    target: str = "ort-cpu",
+    weight_bits: int | None = None,
+    activation_bits: int | None = None,
+    symmetric: bool = False,
+    quant_delay: int | None = 0,
+    freeze_bn_delay: int | None = None,
+    scope: str | None = None,
+    skip: Sequence[str] = (),
+    batch_norm: BatchNormMode = "fold",
+    block_size: int | None = None,
+    float8: bool = False,
+    format: ExportFormat = "qdq",
+    plan: str | os.PathLike[str] | None = None,
+    calibrator: Calibrator = "auto",
+    reconstruct: bool = False,
+    average_bits: float | None = None,
+    calibration_samples: int = DEFAULT_SAMPLE_LIMIT,
+    steps: int = 0,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    loss: Loss | None = None,
+    optimizer: Optimizer = "adam",
+    learning_rate: float | None = None,
+    schedule: Schedule = "cosine",
+    label_output: str | None = None,
+    micro_batch_size: int | None = None,
+    max_gradient_norm: float | None = None,
+    freeze: Sequence[str] = (),
+    teacher: ModelSource | None = None,
+    loss_graph: ModelSource | None = None,
+    validation_data: Data | None = None,
+    validate_every: int | None = None,
+    patience: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    log: str | os.PathLike[str] | None = None,
+    callbacks: Sequence[Callback] = (),
+    seed: int = 0,
+    threads: int = 0,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    communicator: "Communicator | None" = None,
+) -> ir.Model:
+    """The export of a float model: `create_training_graph`, `calibrate`, `train` and `export` in turn.
+
+    Each argument is that of its stage. With no steps it only calibrates.
+    """
+    given, ranks = dict(locals()), ranks_of(communicator)
+    with ranks.together():
+        rewriting = with_plan_file(options_among(RewriteOptions, given), plan)
+        training, calibration = options_among(TrainOptions, given), options_among(CalibrateOptions, given)
+        images = ImageOptions(mean, std)
+        job = Job(open_model(model), data, images, threads, QUIET, ranks, rewriting, training)
+        job.files.reads(plan)
+        job.train(training, calibration)
+    if not ranks.leads:
+        return export_in_place(job.model, format)
+    evidence = Evidence(model, job.samples, seed, threads)
+    return verified_export(job.model, partial(export_in_place, format=format), evidence)
+
+
+def export(graph: ModelSource, format: ExportFormat = "qdq") -> ir.Model:
+    """A standard model that computes what the eval graph does. A training graph becomes one first.
+
+    It gets a warning if it fails ONNX's checker, or if onnxruntime cannot load it.
+
+    Args:
+        graph: A training graph or an eval graph, or its file.
+        format: "qdq" has QuantizeLinear and DequantizeLinear around float operators. "qoperator" has
+            onnxruntime's integer operators in their place.
+    """
+    return verified_export(open_model(graph), partial(export_in_place, format=format))

@@ -1,0 +1,145 @@
+"""Statistics of the float model's activations, in memory that does not grow with the samples."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.calibration.source import Source
+from quantize.graph.modes import float_model
+from quantize.graph.quantizer import DEFAULT_EMA_DECAY, Quantizer
+from quantize.operators.channels import Channels
+from rewrites.builder import Builder
+from rewrites.errors import QuantizeError
+from rewrites.values import Array
+
+Extremes = tuple[Array, Array]
+# For quantizers of an x that only Relu(x + y) reads, the y. Any x below -y gives 0, so no grid need reach there.
+Partners = Mapping[Quantizer, ir.Value]
+
+BINS = 2048
+_GUMBEL_SCALE_PER_DEVIATION = math.sqrt(6) / math.pi
+
+
+class Spread:
+    """Of one tensor, or of each of its channels. All its ranges have 0 within them."""
+
+    def __init__(self) -> None:
+        self.low = self.high = np.zeros((), np.float32)
+        self._batches, self._weight = 0, 0.0
+        # Moving averages over the batches: of the two ends, of their squares, and of the mean square.
+        self._averages: list[Array] = [np.zeros(())] * 5
+
+    def take_in(self, low: Array, high: Array, power: Array) -> None:
+        self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
+        self._batches, self._weight = self._batches + 1, self._weight * DEFAULT_EMA_DECAY + 1
+        ends = low.astype(np.float64), high.astype(np.float64)
+        figures = (*ends, *map(np.square, ends), power)
+        share = 1 / self._weight
+        self._averages = [
+            old * (1 - share) + new * share for old, new in zip(self._averages, figures, strict=True)
+        ]
+
+    @property
+    def power(self) -> Array:
+        return self._averages[4]
+
+    @property
+    def usual_range(self) -> Extremes:
+        return self._averages[0], self._averages[1]
+
+    def expected_range(self, batches: int) -> Extremes:
+        """What so many batches would show. Their extremes follow Gumbel's law, and grow with its scale."""
+        reach = _GUMBEL_SCALE_PER_DEVIATION * max(math.log(batches / self._batches), 0)
+        means, squares = self._averages[:2], self._averages[2:4]
+        below, above = (np.sqrt(np.maximum(s - np.square(m), 0)) for m, s in zip(means, squares, strict=True))
+        return self.low - reach * below, self.high + reach * above
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Equal bins from `low` to `high`. Zeros are not counted: every grid holds 0 exactly."""
+
+    counts: Array
+    low: float
+    high: float
+
+    @property
+    def edges(self) -> Array:
+        return np.linspace(self.low, self.high, len(self.counts) + 1, dtype=np.float32)
+
+    @property
+    def centres(self) -> Array:
+        centres: Array = self.edges[:-1] / 2 + self.edges[1:] / 2
+        return centres
+
+
+def _probe(
+    model: ir.Model, quantizers: list[Quantizer], partners: Partners
+) -> tuple[ir.Model, Builder, list[ir.Value]]:
+    """The float model, with the tensor to measure for each quantizer."""
+    probe = float_model(model, original=False, outputs=[*(q.x for q in quantizers), *partners.values()])
+    op, outputs = Builder(probe.graph, "measure"), list(probe.graph.outputs)
+    tensors = dict(zip(quantizers, outputs, strict=False))
+    for quantizer, y in zip(partners, outputs[len(quantizers) :], strict=True):
+        if quantizer in tensors:
+            tensors[quantizer] = op.Max(tensors[quantizer], op.Neg(op.Relu(y)))
+    return probe, op, list(tensors.values())
+
+
+def measure_spreads(
+    model: ir.Model,
+    axes: Mapping[Quantizer, int | None],
+    source: Source,
+    partners: Partners = MappingProxyType({}),
+) -> dict[Quantizer, Spread]:
+    """What each quantizer reads: as a whole, or by channel along an axis."""
+    if not axes:
+        return {}
+    probe, op, tensors = _probe(model, list(axes), partners)
+    figures = [figure for pair in zip(tensors, axes.values(), strict=True) for figure in _figures(op, *pair)]
+    spreads = {quantizer: Spread() for quantizer in axes}
+    for results in source.measure(probe, figures, "Measuring ranges"):
+        for index, (quantizer, spread) in enumerate(spreads.items()):
+            least, greatest, energy, size = results[4 * index : 4 * index + 4]
+            low, high = np.minimum(least, 0), np.maximum(greatest, 0)
+            # ReduceMin may skip a NaN; a sum never does.
+            if np.isnan(energy).any() or np.isinf(low).any() or np.isinf(high).any():
+                raise QuantizeError(
+                    f"the float model computes NaN or infinity in '{quantizer.x.name}' on this data; check its scaling"
+                )
+            spread.take_in(low, high, energy.astype(np.float64) * energy.size / max(int(size), 1))
+    return spreads
+
+
+def _figures(op: Builder, x: ir.Value, axis: int | None) -> list[ir.Value]:
+    channels = Channels(x, axis)
+    energy = (
+        op.reduce("ReduceSumSquare", x) if axis is None else channels.gather(op, "ReduceSum", op.Mul(x, x))
+    )
+    return [channels.gather(op, "ReduceMin", x), channels.gather(op, "ReduceMax", x), energy, op.Size(x)]
+
+
+def count_histograms(
+    model: ir.Model,
+    spreads: Mapping[Quantizer, Spread],
+    source: Source,
+    partners: Partners = MappingProxyType({}),
+) -> dict[Quantizer, Histogram]:
+    if not spreads:
+        return {}
+    probe, op, tensors = _probe(model, list(spreads), partners)
+    spans = [(float(spread.low), float(spread.high)) for spread in spreads.values()]
+    like = [ir.val("", ir.DataType.INT64, [BINS])]
+    figures = [
+        op.custom("Histogram", x, like=like, min=low, max=high, bins=BINS).outputs[0]
+        for x, (low, high) in zip(tensors, spans, strict=True)
+    ]
+    counts = np.zeros((len(spans), BINS), np.int64)
+    for results in source.share().measure(probe, figures, "Counting values"):
+        counts += results
+    source.ranks.add_up(counts)
+    return {q: Histogram(row, *span) for q, row, span in zip(spreads, counts, spans, strict=True)}

@@ -1,0 +1,145 @@
+"""The float model, into which any one part of the quantized model can be switched."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.diagnosis.parts import Part
+from quantize.diagnosis.rescaling import Rescaling
+from quantize.diagnosis.stored_tensors import Rounding, float_format, stored_of
+from quantize.runtime.backend import open_program
+from rewrites.builder import Builder
+from rewrites.collector import collector_paused
+from rewrites.editing import prune
+from rewrites.program import Backend, Bank
+from rewrites.skeleton import LARGE_TENSOR_BYTES
+from rewrites.values import Array, input_of, name_of
+
+Shapes = Mapping[ir.Value, tuple[int, ...]]
+
+
+def factor_before(
+    rounding: Rounding, tensor: ir.Value, shape: tuple[int, ...], rescaling: Rescaling
+) -> Array:
+    """What makes the float tensor the one that this grid rounds."""
+    factor: Array = rescaling.of_tensor(tensor, shape) * (1 if rounding.factor is None else rounding.factor)
+    return np.asarray(factor, np.float32)
+
+
+class Switchboard:
+    """Weights and biases are inputs, and each rounding sits in an If, so one session serves all parts."""
+
+    @collector_paused()
+    def __init__(
+        self, model: ir.Model, parts: list[Part], rescaling: Rescaling, shapes: Shapes, threads: int
+    ) -> None:
+        self._rescaling, self._shapes, self._parts = rescaling, shapes, parts
+        copy = model.clone()
+        self._copies = dict(zip(model.graph, copy.graph, strict=True))
+        self._op = op = Builder(copy.graph, "switch")
+        self._off: dict[str, Array] = {}
+        # The inputs that stand for a part's constants by their place, and for its bias at None.
+        self._inputs: dict[Part, dict[int | None, str]] = {part: {} for part in parts}
+        switches = self._input(np.zeros(len(parts), bool))
+        self._switches = name_of(switches)
+        for part in parts:
+            self._open_constants(part)
+        for number, part in enumerate(parts):
+            if part.chains:
+                self._add_roundings(part, op.Gather(switches, number))
+        prune(copy.graph)
+        copy.graph.sort()
+        # Binding hundreds of inputs for each run is slow, and a bank would copy the large ones.
+        small = {name: array for name, array in self._off.items() if array.nbytes < LARGE_TENSOR_BYTES}
+        self._bank = Bank(small, in_place=small)
+        self._fed = {name: array for name, array in self._off.items() if name not in small}
+        self._program = open_program(copy, Backend(threads=threads), [self._bank])
+
+    @contextlib.contextmanager
+    def switched(self, part: Part, activations: bool = True) -> Iterator[None]:
+        """Meanwhile the part is quantized, or only its weights are."""
+        on = dict(self._constants(part))
+        on[self._switches] = np.array([activations and each is part for each in self._parts])
+        self._set(on)
+        try:
+            yield
+        finally:
+            self._set({name: self._off[name] for name in on})
+
+    def run(self, inputs: Mapping[str, Array]) -> list[Array]:
+        return list(self._program.run({**inputs, **self._fed}).values())
+
+    def _set(self, arrays: Mapping[str, Array]) -> None:
+        for name, array in arrays.items():
+            if name in self._fed:
+                self._fed[name] = array
+            else:
+                self._bank.set(name, array)
+
+    def _input(self, off: Array) -> ir.Value:
+        value = self._op.input("switch", like=ir.val("", ir.DataType.from_numpy(off.dtype), list(off.shape)))
+        self._off[name_of(value)] = np.require(off, requirements="C")
+        return value
+
+    def _open_constants(self, part: Part) -> None:
+        node, layer = self._copies[part.node], part.layer if part.twin_layer else None
+        for index in [layer.weight_index] if layer else part.rounded_constants():
+            fed = self._input(stored_of(input_of(part.node, index)).values())
+            node.replace_input_with(index, fed)
+            self._inputs[part][index] = name_of(fed)
+        if layer and not layer.is_table:
+            end = self._copies[layer.tail[-1].node if layer.tail else layer.node].outputs[0]
+            readers, fed = tuple(end.uses()), self._input(np.zeros(layer.channel_shape, np.float32))
+            shifted = self._op.Add(end, fed)
+            for reader, index in readers:
+                reader.replace_input_with(index, shifted)
+            self._inputs[part][None] = name_of(fed)
+
+    def _constants(self, part: Part) -> Iterator[tuple[str, Array]]:
+        names = self._inputs[part]
+        for index, theirs in part.rounded_constants().items():
+            yield names[index], stored_of(theirs).values().reshape(self._off[names[index]].shape)
+        if part.layer and part.twin_layer:
+            name, factors = names[part.layer.weight_index], self._rescaling.weight_factors(part.layer)
+            weight = self._off[name].copy()
+            theirs_as_ours = part.layer.as_matrices(weight)
+            np.divide(part.twin_layer.stored().values(), factors, out=theirs_as_ours, where=factors != 0)
+            yield name, weight
+            if None in names:
+                yield names[None], self._rescaling.bias_error(part.layer)
+
+    def _add_roundings(self, part: Part, switch: ir.Value) -> None:
+        op, made = self._op, {}
+        for (node, index), chain in part.chains.items():
+            tensor, x = input_of(node, index), input_of(self._copies[node], index)
+            if (key := (x, *(each.steps for each in chain))) not in made:
+                on, off = op.body("rounded"), op.body("exact")
+                y, shape = on.Cast(x, to=ir.DataType.FLOAT), self._shapes[tensor]
+                for rounding in chain:
+                    y = _rounded(
+                        on, y, rounding, factor_before(rounding, tensor, shape, self._rescaling), len(shape)
+                    )
+                on.output("y", y if tensor.dtype is None else on.cast(y, like=tensor))
+                off.output("y", x)
+                made[key] = op.If(switch, then_branch=on.graph, else_branch=off.graph)
+            self._copies[node].replace_input_with(index, made[key])
+
+
+def _rounded(op: Builder, x: ir.Value, rounding: Rounding, factor: Array, rank: int) -> ir.Value:
+    """Plain arithmetic, as the float model's opset may be too old for the grid's type."""
+    if rounding.scale is None:
+        dynamic = op.node("DynamicQuantizeLinear", op.Mul(x, factor), outputs=3)
+        return op.Div(op.DequantizeLinear(*dynamic.outputs), factor)
+    scale, zero = rounding.for_rank(rank)
+    step = np.asarray(scale / factor)
+    levels = op.Min(
+        op.Max(op.Div(x, step), np.asarray(rounding.first - zero)), np.asarray(rounding.last - zero)
+    )
+    if not rounding.dtype.is_floating_point():
+        return op.Mul(op.Round(levels), step)
+    _, smallest, gap_after_one = float_format(rounding.dtype)
+    size = op.Max(op.Abs(levels), smallest)
+    gap = op.Mul(op.Pow(np.float32(2), op.Floor(op.Div(op.Log(size), float(np.log(2))))), gap_after_one)
+    return op.Mul(op.Mul(op.Round(op.Div(levels, gap)), gap), step)

@@ -1,0 +1,1 @@
+"""Internal: from an eval graph to a standard file, in QDQ or QOperator form."""

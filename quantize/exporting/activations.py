@@ -1,0 +1,119 @@
+"""Writes the quantizers of activations, in the places where the target's style wants them."""
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.exporting.integers import Pairs
+from quantize.graph.dataflow import clamp_bounds
+from quantize.graph.quantizer import Quantizer
+from rewrites.editing import hand_over_output, replace_uses, replace_value
+from rewrites.topology import only_reader
+from rewrites.values import attribute, input_of, is_op, name_of
+
+
+class ActivationWriter:
+    def __init__(self, pairs: Pairs) -> None:
+        self._pairs, self._op, self._style = pairs, pairs.op, pairs.target.style
+        # The per-tensor quantizer on whose grid each dequantized activation lies.
+        self._on_grid: dict[ir.Value, Quantizer] = {}
+
+    def write(self, quantizer: Quantizer) -> None:
+        grid = self._pairs.grids[quantizer]
+        x, first, last = self._absorb_clamps(quantizer)
+        if self._pairs.target.shares_concat_grids and grid.axis is None and not quantizer.imported:
+            restored = self._round_before_concats(quantizer, x, first, last)
+        else:
+            restored = self._round(quantizer, x, first, last)
+        replace_value(self._op, quantizer.y, restored)
+        if grid.axis is None:
+            self._on_grid[restored] = quantizer
+
+    def _absorb_clamps(self, quantizer: Quantizer) -> tuple[ir.Value, int, int]:
+        """Rounding never reorders numbers, so the Relu and Clip nodes before it can clamp its levels instead."""
+        grid, x = self._pairs.grids[quantizer], quantizer.x
+        first, last = grid.levels
+        absorbs = quantizer.imported or (self._style != "pairs" and not grid.grid.is_float8)
+        while absorbs and grid.axis is None and only_reader(x) and (clamp := x.producer()):
+            if (bounds := clamp_bounds(clamp)) is None:
+                break
+            first, last = (int(np.clip(grid.level_of(bound), first, last)) for bound in bounds)
+            x = input_of(clamp, 0)
+            # An import puts one Clip there. Any other is the file's own.
+            absorbs = not quantizer.imported
+        return x, first, last
+
+    def _round_before_concats(self, quantizer: Quantizer, x: ir.Value, first: int, last: int) -> ir.Value:
+        concat = x.producer()
+        if concat is None or not is_op(concat, "Concat") or not only_reader(x):
+            return self._round(quantizer, x, first, last)
+        for index in range(len(concat.inputs)):
+            rounded = self._round_before_concats(quantizer, input_of(concat, index), first, last)
+            concat.replace_input_with(index, rounded)
+        return x
+
+    def _round(self, quantizer: Quantizer, x: ir.Value, first: int, last: int) -> ir.Value:
+        pairs, grid = self._pairs, self._pairs.grids[quantizer]
+        if grid.grid.is_float8 or (first, last) == (grid.dtype.min, grid.dtype.max):
+            return pairs.round(quantizer, x)
+        if self._style == "pairs":
+            return pairs.round(quantizer, self._clamp_floats(quantizer, x, first, last))
+        # Here QuantizeLinear must follow the layer directly, or they would not fuse.
+        if self._clamps_integers(quantizer):
+            return pairs.dequantize(
+                quantizer, self._clamp_levels(quantizer, pairs.quantize(quantizer, x), first, last), grid.axis
+            )
+        return pairs.round(quantizer, self._clamp_floats(quantizer, pairs.round(quantizer, x), first, last))
+
+    def _clamps_integers(self, quantizer: Quantizer) -> bool:
+        """onnxruntime has no Clip for 16 bits, and on x86 fuses int8 only where Q feeds DQ directly."""
+        return self._style == "onnxruntime" and self._pairs.grids[quantizer].dtype == ir.DataType.UINT8
+
+    def _clamp_levels(self, quantizer: Quantizer, levels: ir.Value, first: int, last: int) -> ir.Value:
+        ends = (self._op.initializer(f"{quantizer.x.name}/level", np.uint8(end)) for end in (first, last))
+        return self._op.Clip(levels, *ends)
+
+    def _clamp_floats(self, quantizer: Quantizer, x: ir.Value, first: int, last: int) -> ir.Value:
+        op, grid, rank = self._op, self._pairs.grids[quantizer], len(quantizer.x.shape or (0,))
+        ends = [(end - grid.zero_point.astype(np.float32)) * grid.scale for end in (first, last)]
+        trailing = [1] * (0 if grid.axis is None else rank - 1 - grid.axis % rank)
+        low, high = (
+            op.initializer(f"{quantizer.x.name}/bound", np.reshape(end, (*np.shape(end), *trailing)))
+            for end in ends
+        )
+        return op.Clip(x, low, high) if grid.axis is None else op.Max(op.Min(x, high), low)
+
+    def write_shared(self, node: ir.Node) -> None:
+        """A node between equal grids runs on the integers."""
+        x = input_of(node, 0)
+        quantizer = self._on_grid.get(x) or self._pairs.tables.get(x)
+        if quantizer is None or (self._style == "pairs" and not quantizer.imported):
+            return
+        for y in node.outputs:
+            if y.dtype in (ir.DataType.FLOAT, None) and (y.uses() or y.is_graph_output()):
+                readers = tuple(y.uses())
+                with self._op.scope(name_of(y)):
+                    if (bounds := clamp_bounds(node)) and self._clamps_integers(quantizer):
+                        restored = self._clamp_again(quantizer, x, bounds)
+                    elif is_op(node, "Pad") and self._clamps_integers(quantizer):
+                        restored = self._pad_levels(quantizer, node)
+                    else:
+                        restored = self._pairs.round(quantizer, y)
+                replace_uses(readers, restored)
+                if y.is_graph_output():
+                    hand_over_output(self._op, y, restored)
+                self._on_grid[restored] = quantizer
+
+    def _clamp_again(self, quantizer: Quantizer, x: ir.Value, bounds: tuple[float, float]) -> ir.Value:
+        """onnxruntime would run a Relu between pairs in float."""
+        grid, dequantize = self._pairs.grids[quantizer], x.producer()
+        assert dequantize is not None
+        levels = self._clamp_levels(quantizer, input_of(dequantize, 0), *map(grid.level_of, bounds))
+        return self._pairs.dequantize(quantizer, levels, None)
+
+    def _pad_levels(self, quantizer: Quantizer, pad: ir.Node) -> ir.Value:
+        """It would run a Pad between pairs in float, too."""
+        dequantize = input_of(pad, 0).producer()
+        assert dequantize is not None
+        levels, _, zero_point = dequantize.inputs
+        padded = self._op.Pad(levels, pad.inputs[1], zero_point, *pad.inputs[3:], mode=attribute(pad, "mode"))
+        return self._pairs.dequantize(quantizer, padded, None)

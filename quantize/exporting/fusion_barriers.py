@@ -1,0 +1,93 @@
+"""Nodes that change no value, and hide a pattern from a runtime that would fuse it into something worse."""
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.graph.dataflow import must_not_fuse, only_moves_values, origin_of
+from rewrites.builder import Builder
+from rewrites.editing import hand_over_output, replace_uses
+from rewrites.layers import LINEAR_OPS
+from rewrites.topology import downstream, only_reader, value_flow
+from rewrites.values import attribute, constant_of, input_of, is_op, optional_input, rank_of
+
+_NORMALIZING_OPS = ("Sub", "Div", "Mul")
+
+
+def should_stay_float(node: ir.Node) -> bool:
+    return must_not_fuse(node) or (is_op(node, *LINEAR_OPS) and constant_of(node.inputs[1]) is not None)
+
+
+def keep_float(op: Builder, node: ir.Node) -> None:
+    """onnxruntime would itself quantize a float node between DQ and Q."""
+    x = input_of(node, 0)
+    if is_op(origin_of(x), "DequantizeLinear"):
+        with op.scope(f"{node.name}/keep_float"):
+            node.replace_input_with(0, op.Sum(x))
+
+
+def products_at_risk(graph: ir.Graph) -> set[ir.Node]:
+    """Each Gemm, and each MatMul that onnxruntime could make one of. Ask while the shapes are known."""
+    all_static = all(x.shape is not None and x.shape.is_static() for x in graph.inputs)
+
+    def becomes_gemm(x: ir.Value) -> bool:
+        return all_static or rank_of(x) == 2 or (x.shape is not None and x.shape.is_static())
+
+    return {
+        node
+        for node in graph
+        if is_op(node, "Gemm") or (is_op(node, "MatMul") and becomes_gemm(input_of(node, 0)))
+    }
+
+
+def keep_integer(op: Builder, product: ir.Node) -> None:
+    """With a float result, a MatMul and an Add would become a float Gemm, and so would a Gemm and a Relu."""
+    y = product.outputs[0]
+    reader = only_reader(y)
+    if reader is None or not is_op(input_of(product, 1).producer(), "DequantizeLinear"):
+        return
+    result = reader.outputs[0]
+    on_bytes = all(_comes_from_bytes(input_of(product, index)) for index in (0, 1))
+    if is_op(product, "Gemm"):
+        fuses = is_op(reader, "Relu", "Clip") and not result.is_graph_output()
+    else:
+        # Before a QuantizeLinear, onnxruntime rounds a constant addend itself and has an integer Gemm.
+        has_bias = any(constant_of(x) is not None for x in reader.inputs)
+        is_rounded = on_bytes and has_bias and is_op(only_reader(result), "QuantizeLinear")
+        fuses = is_op(reader, "Add") and not is_rounded
+    if fuses:
+        uses = tuple(y.uses())
+        with op.scope(f"{product.name}/keep_integer"):
+            replace_uses(uses, op.Sum(y))
+
+
+def _comes_from_bytes(x: ir.Value) -> bool:
+    node = x.producer()
+    if node is None or not is_op(node, "DequantizeLinear") or (zero_point := optional_input(node, 2)) is None:
+        return False
+    return zero_point.dtype in (ir.DataType.UINT8, ir.DataType.INT8)
+
+
+def isolate_reductions(op: Builder) -> None:
+    """OpenVINO 2026.5 gives wrong results if it moves a layer's scales past a Reduce, or fuses what follows into it.
+
+    It does neither across a Max. Normalizations keep their patterns, which it has kernels for.
+    """
+    graph = op.graph
+    flow = value_flow(graph, _adjusts_one_value)
+    for node in [node for node in graph if node.op_type.startswith("Reduce") and not node.domain]:
+        x, y = input_of(node, 0), node.outputs[0]
+        readers = (reader for value in downstream(flow, [y]) for reader in value.consumers())
+        normalizes = any(is_op(each, *_NORMALIZING_OPS) and not _adjusts_one_value(each) for each in readers)
+        if x.dtype == ir.DataType.FLOAT and not (normalizes and attribute(node, "keepdims", 1)):
+            with op.scope(f"{node.name}/isolate"):
+                lowest, uses = op.constant(float(np.finfo(np.float32).min)), tuple(y.uses())
+                node.replace_input_with(0, op.Max(x, lowest))
+                replace_uses(uses, result := op.Max(y, lowest))
+                if y.is_graph_output():
+                    hand_over_output(op, y, result)
+
+
+def _adjusts_one_value(node: ir.Node) -> bool:
+    computed = [x for x in node.inputs if x is not None and constant_of(x) is None]
+    elementwise = is_op(node, *_NORMALIZING_OPS, "Add", "Sqrt", "Reciprocal", "Pow", "Clip", "Max")
+    return only_moves_values(node) or (elementwise and len(computed) == 1)

@@ -1,0 +1,107 @@
+"""Write an eval graph's quantizers as standard QuantizeLinear and DequantizeLinear nodes."""
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedOpsetsPass
+
+from quantize.exporting.activations import ActivationWriter
+from quantize.exporting.fusion_barriers import (
+    isolate_reductions,
+    keep_float,
+    keep_integer,
+    products_at_risk,
+    should_stay_float,
+)
+from quantize.exporting.integers import Pairs, opset_for
+from quantize.exporting.stems import pad_stems
+from quantize.exporting.weights import write_bias, write_weight
+from quantize.graph.bias import rounded_biases
+from quantize.graph.blocks import Blocks
+from quantize.graph.dataflow import origin_of
+from quantize.graph.quantizer import Quantizer, quantizers_in
+from quantize.graph.record import erase_record
+from quantize.planning.plan import SHARES_GRID
+from quantize.targets.built_in import TENSORFLOW
+from quantize.targets.target import Target
+from rewrites.bodies import detach_bodies
+from rewrites.builder import DOMAIN, Builder
+from rewrites.editing import prune, replace_value
+from rewrites.errors import QuantizeError, describe
+from rewrites.passes.fold_constants import fold_constants
+from rewrites.passes.opset import with_opset
+from rewrites.passes.simplify import count_indices_from_start
+from rewrites.values import constant_of, input_of, is_op, name_of, optional_input
+
+
+def to_qdq(model: ir.Model, target: Target, fused_at_load: bool) -> ir.Model:
+    """The export of an eval graph, which is spent. A file that is not `fused_at_load` is fused by us."""
+    detach_bodies(model)
+    model = with_opset(model, max(opset_for(quantizer, target) for quantizer in quantizers_in(model.graph)))
+    graph = model.graph
+    # Floors, and the weights of layers with live batch normalization, are computed from constants. The
+    # rounding of an imported bias and the split into blocks are too, but are needed as nodes.
+    unfolded = [each.bias for each in rounded_biases(graph) if each.scale.is_initializer()]
+    unfolded += [blocks.weight for quantizer in quantizers_in(graph) if (blocks := Blocks.of(quantizer))]
+    fold_constants(model, {name_of(value) for value in unfolded if value.is_initializer()}, keep_qdq=True)
+    op = Builder(graph)
+    # What another tool quantized keeps its form, except that its float layers must not get saturating weights.
+    tunes = target.style == "onnxruntime" and not any(
+        quantizer.imported for quantizer in quantizers_in(graph)
+    )
+    at_risk = products_at_risk(graph) if tunes and fused_at_load else set()
+    _write(Pairs(op, target), shields=tunes or (target.style == "onnxruntime" and target.saturates))
+    prune(graph)
+    for product in [node for node in graph if node in at_risk]:
+        keep_integer(op, product)
+    if tunes and target is not TENSORFLOW:
+        pad_stems(op)
+    if target.isolates_reductions:
+        isolate_reductions(op)
+    _spell_out_clamps_before_float8(op)
+    prune(graph)
+    graph.sort()
+    _remove_our_traces(model)
+    return model
+
+
+def _write(pairs: Pairs, shields: bool) -> None:
+    op, activations = pairs.op, ActivationWriter(pairs)
+    if pairs.target.static:
+        count_indices_from_start(op)
+    for bias in list(rounded_biases(op.graph)):
+        write_bias(pairs, bias)
+    for node in list(op.graph):
+        if (quantizer := Quantizer(node)) in pairs.grids:
+            blocks = Blocks.of(quantizer)
+            with op.scope(name_of(blocks.weight if blocks else quantizer.x)):
+                if blocks or constant_of(quantizer.x) is not None:
+                    write_weight(pairs, quantizer)
+                else:
+                    activations.write(quantizer)
+        elif SHARES_GRID in node.metadata_props:
+            activations.write_shared(node)
+        elif shields and should_stay_float(node):
+            keep_float(op, node)
+
+
+def _spell_out_clamps_before_float8(op: Builder) -> None:
+    """There onnxruntime drops a Relu and refuses a Clip, also across a pool. It leaves Max and Min alone."""
+    for node in list(op.graph):
+        if is_op(node, "QuantizeLinear") and node.outputs[0].dtype == ir.DataType.FLOAT8E4M3FN:
+            clamp = origin_of(input_of(node, 0))
+            if clamp is not None and is_op(clamp, "Relu", "Clip"):
+                with op.scope(clamp.name or ""):
+                    low = 0.0 if is_op(clamp, "Relu") else optional_input(clamp, 1)
+                    x, high = input_of(clamp, 0), optional_input(clamp, 2)
+                    x = x if low is None else op.Max(x, low)
+                    replace_value(op, clamp.outputs[0], x if high is None else op.Min(x, high))
+
+
+def _remove_our_traces(model: ir.Model) -> None:
+    for node in model.graph.all_nodes():
+        if node.domain == DOMAIN:
+            raise QuantizeError(f"{describe(node)} has no QDQ form; use the quantizers of quantize.quant_ops")
+        for key in [key for key in node.metadata_props if key.startswith(DOMAIN)]:
+            del node.metadata_props[key]
+    erase_record(model.graph)
+    model.opset_imports.pop(DOMAIN, None)
+    RemoveUnusedOpsetsPass()(model)

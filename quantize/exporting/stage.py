@@ -1,0 +1,55 @@
+"""The last stage: from a training graph or an eval graph to a standard file."""
+
+import onnx_ir as ir
+
+from quantize.exporting.qdq import to_qdq
+from quantize.exporting.qoperator import to_qoperator
+from quantize.graph.blocks import Blocks
+from quantize.graph.eval_graph import make_eval_graph
+from quantize.graph.files import LOWEST_OPSET
+from quantize.graph.quantizer import quantizers_in
+from quantize.targets.limits import check_format
+from quantize.targets.options import ExportFormat
+from quantize.targets.registry import target_of
+from rewrites.collector import collector_paused
+from rewrites.errors import QuantizeError
+from rewrites.inference import forget_shapes
+from rewrites.passes.lowest_versions import use_lowest_versions
+
+_INTEGER_LAYERS = ("ConvInteger", "MatMulInteger", "MatMulNBits", "QGemm")
+
+
+@collector_paused()
+def export_in_place(model: ir.Model, format: ExportFormat = "qdq") -> ir.Model:
+    """The export of a graph, which is spent."""
+    require_quantizers(model)
+    target, quantizers = target_of(model.graph), list(quantizers_in(model.graph))
+    widths = [quantizer.grid.num_bits for quantizer in quantizers if not quantizer.is_weight]
+    check_format(target, format, any(map(Blocks.of, quantizers)) or min(widths, default=8) > 8)
+    make_eval_graph(model, target.narrowest_range)
+    for quantizer in quantizers_in(model.graph):
+        if not quantizer.has_seen_data:
+            raise QuantizeError(
+                f"'{quantizer.x.name}' has no measured range yet; calibrate or train the graph first"
+            )
+    exported = to_qdq(model, target, fused_at_load=format == "qdq")
+    if format == "qoperator":
+        to_qoperator(exported)
+    use_lowest_versions(exported, LOWEST_OPSET)
+    forget_shapes(exported)
+    return exported
+
+
+def require_quantizers(model: ir.Model) -> None:
+    if any(quantizers_in(model.graph)):
+        return
+    for node in model.graph:
+        if node.op_type.startswith("QLinear") or node.op_type in _INTEGER_LAYERS:
+            raise QuantizeError(
+                f"the model's layers are integer operators such as {node.op_type}, which cannot be simulated; "
+                "pass its QDQ form or the float model"
+            )
+    raise QuantizeError(
+        "the model has no quantizers; pass the result of `onnx-qat prepare` or create_training_graph, "
+        "for a model with at least one layer to quantize"
+    )

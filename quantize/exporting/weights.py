@@ -1,0 +1,101 @@
+"""Writes weights and biases as integers behind DequantizeLinear."""
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.exporting.integers import Pairs
+from quantize.graph.bias import RoundedBias
+from quantize.graph.blocks import Blocks
+from quantize.graph.quantizer import Quantizer
+from rewrites.editing import replace_uses, replace_value
+from rewrites.values import Array, array_of, attribute, constant_of, input_of, is_op
+
+
+def write_bias(pairs: Pairs, bias: RoundedBias) -> None:
+    op, name, scale = pairs.op, bias.bias.name, np.asarray(_scale_in(pairs, bias.scale))
+    limits = np.iinfo(np.int32)
+    steps = np.rint(array_of(bias.bias) / scale).astype(np.float64).clip(limits.min, limits.max)
+    levels = op.initializer(f"{name}/int32", steps.astype(np.int32))
+    zero_point = op.initializer(f"{name}/zero_point", np.zeros(scale.shape, np.int32))
+    with op.scope(name or ""):
+        restored = op.DequantizeLinear(
+            levels, op.initializer(f"{name}/scale", scale), zero_point, axis=0 if scale.ndim else None
+        )
+    replace_value(op, bias.rounded, restored)
+
+
+def _scale_in(pairs: Pairs, value: ir.Value) -> Array:
+    """A scale is a constant, a quantizer's output, or the product of two."""
+    if (constant := constant_of(value)) is not None:
+        return constant
+    producer = value.producer()
+    assert producer is not None
+    if not is_op(producer, "Mul"):
+        return pairs.grids[Quantizer(producer)].scale
+    product: Array = _scale_in(pairs, input_of(producer, 0)) * _scale_in(pairs, input_of(producer, 1))
+    return product
+
+
+def write_weight(pairs: Pairs, quantizer: Quantizer) -> None:
+    if (blocks := Blocks.of(quantizer)) is not None:
+        return _write_blocks(pairs, quantizer, blocks)
+    op, grid, weight = pairs.op, pairs.grids[quantizer], constant_of(quantizer.x)
+    assert weight is not None
+    stored = grid.stored(weight, packed=pairs.target.packs_weights)
+    axis = None if grid.axis is None else grid.axis % stored.ndim
+    levels = op.initializer(f"{quantizer.x.name}/{stored.dtype.name}", stored)
+    # The runtime folds this Cast at load and then fuses as usual; it has no fast kernels for 4 bits.
+    widened = levels if levels.dtype == grid.dtype else op.Cast(levels, to=grid.dtype)
+    for reader in quantizer.y.consumers() if pairs.target.style == "onnxruntime" else ():
+        if is_op(reader, "Transpose"):
+            order = attribute(reader, "perm", list(range(stored.ndim))[::-1])
+            moved = None if axis is None else list(order).index(axis)
+            _replace_anywhere(
+                pairs, reader, pairs.dequantize(quantizer, op.Transpose(widened, perm=order), moved)
+            )
+        elif is_op(reader, "Gather") and reader.graph is op.graph and attribute(reader, "axis", 0) == 0:
+            _write_lookup(pairs, quantizer, reader, widened, axis)
+    restored = pairs.dequantize(quantizer, widened, axis)
+    replace_value(op, quantizer.y, restored)
+    if axis is None:
+        pairs.tables[restored] = quantizer
+
+
+def _replace_anywhere(pairs: Pairs, node: ir.Node, value: ir.Value) -> None:
+    replace_value(pairs.op, node.outputs[0], value)
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)
+    node.metadata_props.clear()
+
+
+def _write_lookup(
+    pairs: Pairs, quantizer: Quantizer, gather: ir.Node, table: ir.Value, axis: int | None
+) -> None:
+    """Dequantize the rows that are looked up, not the whole table."""
+    op, indices, grid = pairs.op, input_of(gather, 1), pairs.grids[quantizer]
+    if axis is None:
+        _replace_anywhere(pairs, gather, pairs.dequantize(quantizer, op.Gather(table, indices), None))
+    elif axis == 0 and not grid.zero_point.any():
+        # DequantizeLinear takes no scale that varies with the indices, so a Mul applies it.
+        unit = op.initializer(f"{quantizer.x.name}/unit", np.float32(1))
+        zero = op.initializer(f"{quantizer.x.name}/zero", np.zeros((), grid.dtype.numpy()))
+        column = grid.scale.reshape(-1, *[1] * (array_of(quantizer.x).ndim - 1))
+        scales = op.Gather(op.initializer(f"{quantizer.x.name}/row_scale", column), indices)
+        rows = op.DequantizeLinear(op.Gather(table, indices), unit, zero)
+        _replace_anywhere(pairs, gather, op.Mul(rows, scales))
+
+
+def _write_blocks(pairs: Pairs, quantizer: Quantizer, blocks: Blocks) -> None:
+    """Without a Cast, as runtimes match this very pattern for their kernels with blocks."""
+    op, grid, name = pairs.op, pairs.grids[quantizer], blocks.weight.name
+    levels = blocks.matrix(grid.stored(blocks.rows(array_of(blocks.weight)), packed=True))
+    arrays = {levels.dtype.name: levels, "scale": blocks.table(grid.scale)}
+    arrays["zero_point"] = blocks.table(grid.zero_point).astype(levels.dtype)
+    axis, uses = 1 - blocks.channel_axis, tuple(blocks.joined.uses())
+    # onnxruntime has such a kernel for Gemm only without a transpose.
+    if all(is_op(node, "Gemm") and index == 1 and attribute(node, "transB") for node, index in uses):
+        arrays, axis = {key: np.ascontiguousarray(array.T) for key, array in arrays.items()}, 1 - axis
+        for node, _ in uses:
+            del node.attributes["transB"]
+    operands = [op.initializer(f"{name}/{key}", array) for key, array in arrays.items()]
+    replace_uses(uses, op.DequantizeLinear(*operands, axis=axis, block_size=blocks.size))

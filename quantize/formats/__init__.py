@@ -1,1 +1,0 @@
-"""Internal: the files that an eval graph can be written as."""

@@ -1,0 +1,154 @@
+"""What operators do to their input's values, as far as that decides where quantizers go."""
+
+from collections.abc import Container, Iterator
+
+import onnx_ir as ir
+
+from quantize.graph.quantizer import Quantizer, is_quantizer
+from rewrites.layers import weights_of
+from rewrites.topology import depths_in, downstream, only_reader, upstream, value_flow
+from rewrites.values import attribute, constant_of, input_of, is_op, optional_input
+
+KNOWN_RANGES = {"Sigmoid": (0.0, 1.0), "Softmax": (0.0, 1.0), "Tanh": (-1.0, 1.0)}
+
+_MOVING_OPS = (
+    *("DepthToSpace", "Expand", "Flatten", "Gather", "GlobalMaxPool", "Identity", "MaxPool", "Reshape"),
+    *("Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+)
+
+
+def only_moves_values(node: ir.Node | None) -> bool:
+    """Whether each output element is an element of the first input, or 0."""
+    if node is None:
+        return False
+    if is_op(node, "Resize"):
+        extrapolates = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+        return attribute(node, "mode", "nearest") == "nearest" and not extrapolates
+    if is_op(node, "Pad"):
+        filler = optional_input(node, 2)
+        return filler is None or ((given := constant_of(filler)) is not None and not given.any())
+    return is_op(node, *_MOVING_OPS)
+
+
+def data_inputs(node: ir.Node) -> list[ir.Value]:
+    """The inputs that an integer kernel for the node reads on grids of their own."""
+    count = 2 if is_op(node, "Add", "Sub", "Mul", "Div", "PRelu", "LayerNormalization") else 1
+    return [input_of(node, index) for index in range(len(node.inputs) if is_op(node, "Concat") else count)]
+
+
+def must_not_fuse(node: ir.Node) -> bool:
+    """An AveragePool that onnxruntime's integer kernel refuses, or computes otherwise than the float one."""
+    counts_overhang = attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
+    return is_op(node, "AveragePool") and bool(counts_overhang or attribute(node, "dilations"))
+
+
+def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
+    """The bounds of a Relu, or of a Clip that has constant ones."""
+    if node is None or not is_op(node, "Relu", "Clip"):
+        return None
+    bounds = [0.0 if node.op_type == "Relu" else float("-inf"), float("inf")]
+    for position in (0, 1):
+        if (given := optional_input(node, position + 1)) is not None:
+            if (constant := constant_of(given)) is None:
+                return None
+            bounds[position] = float(constant.item())
+    return (bounds[0], bounds[1]) if bounds[0] <= bounds[1] else None
+
+
+def after_clamps(value: ir.Value) -> ir.Value:
+    """The end of the chain of Relu and Clip nodes that alone read this value."""
+    while (reader := only_reader(value)) is not None and clamp_bounds(reader):
+        value = reader.outputs[0]
+    return value
+
+
+def origin_of(value: ir.Value) -> ir.Node | None:
+    """The node that computed the numbers in this value, however they were moved since."""
+    while (node := value.producer()) is not None and only_moves_values(node):
+        value = input_of(node, 0)
+    return node
+
+
+def quantizer_behind(value: ir.Value) -> Quantizer | None:
+    """The quantizer on whose grid the value lies. A Relu keeps values there, as 0 is on every grid."""
+    while (node := origin_of(value)) is not None and is_op(node, "Relu"):
+        value = input_of(node, 0)
+    return Quantizer(node) if node is not None and is_quantizer(node) else None
+
+
+def neighbours_of(value: ir.Value) -> list[ir.Node]:
+    """The nodes that write and read a value, also through clamps before it and moves after it."""
+    nodes, pending = [], [value]
+    while (writer := value.producer()) is not None:
+        nodes.append(writer)
+        if not clamp_bounds(writer):
+            break
+        value = input_of(writer, 0)
+    for each in pending:
+        nodes += each.consumers()
+        pending += [
+            y for node, index in each.uses() if index == 0 and only_moves_values(node) for y in node.outputs
+        ]
+    return nodes
+
+
+def readers_of_weight(value: ir.Value) -> list[ir.Node]:
+    """The layers that read it, some perhaps through a Transpose."""
+    direct = value.consumers()
+    return [
+        *direct,
+        *(layer for node in direct if is_op(node, "Transpose") for layer in node.outputs[0].consumers()),
+    ]
+
+
+def known_range(value: ir.Value) -> tuple[float, float] | None:
+    origin = origin_of(value)
+    return KNOWN_RANGES[origin.op_type] if origin is not None and is_op(origin, *KNOWN_RANGES) else None
+
+
+def interface_of(graph: ir.Graph) -> set[ir.Value]:
+    """The model's own inputs and outputs, also in another shape, normalized, or as logits."""
+
+    def prepares_input(node: ir.Node) -> bool:
+        with_constant = is_op(node, "Add", "Sub", "Mul", "Div") and any(
+            v and v.is_initializer() for v in node.inputs
+        )
+        return with_constant or is_op(node, "Cast") or (only_moves_values(node) and not is_op(node, "Gather"))
+
+    def presents_output(node: ir.Node) -> bool:
+        return only_moves_values(node) or is_op(node, "Cast", "Concat", "LogSoftmax", *KNOWN_RANGES)
+
+    inputs = downstream(value_flow(graph, prepares_input), graph.inputs)
+    return inputs | upstream(value_flow(graph, presents_output), graph.outputs)
+
+
+def attention_products(graph: ir.Graph) -> set[ir.Node]:
+    """The MatMul nodes that make a Softmax's scores or apply its weights."""
+
+    def adjusts_scores(node: ir.Node) -> bool:
+        return only_moves_values(node) or is_op(node, "Add", "Sub", "Mul", "Div", "Where", "Cast", "Tanh")
+
+    flow = value_flow(graph, adjusts_scores)
+    softmaxes = [node for node in graph if is_op(node, "Softmax")]
+    scores = upstream(flow, (input_of(node, 0) for node in softmaxes))
+    weights = downstream(flow, (node.outputs[0] for node in softmaxes))
+    products = (node for node in graph if is_op(node, "MatMul"))
+    return {node for node in products if node.outputs[0] in scores or weights.intersection(node.inputs)}
+
+
+def ends_of_residual_branches(graph: ir.Graph, excluded: Container[ir.Node]) -> Iterator[ir.Value]:
+    """For each Add of two activations, the input that a Conv makes for it alone. Of two such, the deeper one."""
+    depths = depths_in(graph)
+
+    def comes_from_layer(x: ir.Value) -> bool:
+        conv = x.producer()
+        is_layer = (
+            conv is not None and is_op(conv, "Conv") and conv not in excluded and bool(weights_of(conv))
+        )
+        return is_layer and only_reader(x) is not None
+
+    for node in graph:
+        inputs = data_inputs(node) if is_op(node, "Add") and node not in excluded else []
+        candidates = list(filter(comes_from_layer, inputs))
+        if candidates and not any(x.is_initializer() for x in inputs):
+            yield max(candidates, key=depths.__getitem__)

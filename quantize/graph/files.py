@@ -1,0 +1,47 @@
+"""Models on their way in and out of the public functions."""
+
+import os
+from pathlib import Path
+
+import onnx_ir as ir
+
+import quantize.operators  # noqa: F401 - registers the bodies
+from quantize.graph.record import expose_updates
+from rewrites.bodies import attach_bodies
+from rewrites.builder import DOMAIN
+from rewrites.loading import ModelSource, load_model
+from rewrites.passes.opset import with_opset
+from rewrites.saving import save_model
+from rewrites.signatures import opset_for_bodies
+
+# The first opset with per-channel QuantizeLinear. Most function bodies are written for it and later ones.
+LOWEST_OPSET = 13
+
+
+def load(model: ModelSource) -> ir.Model:
+    """A copy of the model, with the function bodies of its quantizers."""
+    return finished(open_model(model))
+
+
+def open_model(source: ModelSource) -> ir.Model:
+    """A copy of the model to work on."""
+    model = load_model(source)
+    expose_updates(model.graph)
+    if any(node.domain == DOMAIN for node in model.graph.all_nodes()):
+        model = with_opset(model, max(LOWEST_OPSET, opset_for_bodies(model.graph)))
+    return model
+
+
+def finished(model: ir.Model) -> ir.Model:
+    """The model as callers get it: fit for `onnx.checker` and for any onnxruntime."""
+    attach_bodies(model)
+    return model
+
+
+def save(model: ModelSource, path: str | os.PathLike[str], *, external_data: bool = False) -> None:
+    """Write a model atomically, with the function bodies of its quantizers.
+
+    The weights go to a second file, named `path` plus ".data", if `external_data` is set or if they come
+    near 2 GB.
+    """
+    save_model(load(model), Path(path), external_data)

@@ -1,0 +1,56 @@
+"""The weights that quantizers see, and their ranges."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.graph.blocks import Blocks
+from quantize.graph.modes import float_model
+from quantize.graph.quantizer import LAST_VALUE, Quantizer, quantizers_in
+from quantize.operators.grid import NUMPY
+from quantize.runtime.backend import open_program
+from rewrites.errors import QuantizeError
+from rewrites.program import Backend
+from rewrites.values import Array, array_of
+
+
+def quantized_weights(model: ir.Model) -> Iterator[tuple[Quantizer, Array]]:
+    """Each weight quantizer that has variables, with the numbers that it reads."""
+    quantizers = [q for q in quantizers_in(model.graph) if q.is_weight and not q.is_fixed]
+    blocked = {q: blocks for q in quantizers if (blocks := Blocks.of(q))}
+    results: dict[ir.Value, Array] = {}
+    if computed := [q.x for q in quantizers if not q.x.is_initializer() and q not in blocked]:
+        constants = float_model(model, original=False, outputs=computed)
+        constants.graph.inputs.clear()
+        results = dict(zip(computed, open_program(constants, Backend()).run({}).values(), strict=True))
+    for quantizer in quantizers:
+        if blocks := blocked.get(quantizer):
+            yield quantizer, blocks.rows(array_of(blocks.weight))
+        else:
+            yield quantizer, results[quantizer.x] if quantizer.x in results else array_of(quantizer.x)
+
+
+def by_channel(array: Array, axis: int | None) -> Array:
+    """The array with a row for each channel."""
+    return (
+        array.reshape(1, -1) if axis is None else np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)
+    )
+
+
+def full_range(quantizer: Quantizer, weight: Array) -> tuple[Array, Array]:
+    """The range that the quantizer would observe, as vectors."""
+    others = tuple(
+        a for a in range(weight.ndim) if quantizer.axis is None or a != quantizer.axis % weight.ndim
+    )
+    least, greatest = (np.atleast_1d(reduce(weight, others, initial=0)) for reduce in (np.min, np.max))
+    if not (np.isfinite(least).all() and np.isfinite(greatest).all()):
+        raise QuantizeError(f"the weight '{quantizer.x.name}' holds NaN or infinity; repair the float model")
+    return quantizer.grid.covering(NUMPY, least, greatest)
+
+
+def refresh_weight_ranges(model: ir.Model) -> None:
+    """Store the range of each observed weight. A run stores it before the optimizer moves the weight."""
+    for quantizer, weight in quantized_weights(model):
+        if quantizer.is_observed and quantizer.node.op_type == LAST_VALUE:
+            quantizer.set_range(*full_range(quantizer, weight))

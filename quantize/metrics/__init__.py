@@ -1,0 +1,1 @@
+"""Internal: how far two models are apart, in their outputs and in time."""

@@ -1,0 +1,204 @@
+"""Runs a float model beside a quantized file, which gets a default onnxruntime session."""
+
+import math
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from quantize.data import Batch, Samples
+from quantize.graph.record import model_outputs
+from quantize.graph.roles import Head, LabelLayout, heads_of, labelled_head, real_positions
+from quantize.runtime.backend import native_backend, open_program
+from quantize.runtime.progress import Progress
+from rewrites.editing import keep_outputs
+from rewrites.errors import QuantizeError
+from rewrites.program import Backend, explained
+from rewrites.values import Array, name_of, required_inputs
+
+_BATCH_SIZE = 8
+# Stands for no error at all, as JSON has no infinity.
+BEST_SQNR_DB = 200.0
+
+
+@dataclass
+class Comparison:
+    samples: int
+    # The share of top-1 predictions that are equal, if the main output has classes.
+    agreement: float | None = None
+    # Each model's share of right predictions, if the data has labels.
+    float_accuracy: float | None = None
+    accuracy: float | None = None
+    # Signal to noise by float output. None where the quantized output is not finite.
+    sqnr_db: dict[str, float | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CompareOptions:
+    # Agreement and accuracy are those of this output, or else of the first.
+    label_output: str | None = None
+    use_labels: bool = True
+    threads: int = 0
+
+
+def default_session(path: Path, threads: int) -> ort.InferenceSession:
+    return open_session(path, Backend(threads=threads).options())
+
+
+def open_session(path: Path, options: ort.SessionOptions) -> ort.InferenceSession:
+    with explained(f"onnxruntime cannot load '{path.name}'"):
+        return ort.InferenceSession(path, options, list(Backend.providers))
+
+
+def run_session(session: ort.InferenceSession, names: Iterable[str], batch: Batch) -> dict[str, Array]:
+    names = list(names)
+    with explained("onnxruntime cannot run the model"):
+        return dict(zip(names, session.run(names, batch.inputs) if names else (), strict=True))
+
+
+class Noise:
+    """Adds up, for each float tensor, its energy and that of its error. Padding does not count."""
+
+    def __init__(self) -> None:
+        self._energies: dict[str, Array] = {}
+
+    def add(self, batch: Batch, wanted: Mapping[str, Array], got: Mapping[str, Array]) -> None:
+        for name, exact in wanted.items():
+            if exact.dtype.kind == "f" and name in got and got[name].shape == exact.shape:
+                self._energies[name] = self._energies.get(name, 0) + _signal_and_noise(
+                    batch, exact, got[name]
+                )
+
+    def sqnr_db(self) -> dict[str, float | None]:
+        """None where the error is not finite."""
+        return {name: _decibels(*energy) for name, energy in self._energies.items()}
+
+    def relative(self) -> dict[str, float]:
+        """The error's energy over the tensor's."""
+        return {
+            name: 10 ** (-(-BEST_SQNR_DB if db is None else db) / 10) for name, db in self.sqnr_db().items()
+        }
+
+    def worst(self) -> float:
+        return max(self.relative().values(), default=0.0)
+
+
+@dataclass
+class Glimpse:
+    """What a comparison sees on its way, so that verifying a file needs no runs of its own."""
+
+    # Both models' outputs for the `first_batches`.
+    wanted: list[dict[str, Array]] = field(default_factory=list)
+    got: list[dict[str, Array]] = field(default_factory=list)
+    # The least time for a sample. It is no fair race, as the float model has no default session.
+    float_seconds: float = math.inf
+    seconds: float = math.inf
+
+
+def first_batches(samples: Samples, indices: list[int]) -> list[Batch]:
+    """Those that a comparison starts with, until they hold a few samples."""
+    batches: list[Batch] = []
+    for batch in samples.batches(indices, _BATCH_SIZE):
+        batches.append(batch)
+        if sum(each.count for each in batches) >= _BATCH_SIZE:
+            break
+    return batches
+
+
+class _Share:
+    def __init__(self) -> None:
+        self._hits = self._total = 0
+
+    def add(self, hits: Array) -> None:
+        self._hits += int(np.count_nonzero(hits))
+        self._total += hits.size
+
+    def result(self) -> float | None:
+        return self._hits / self._total if self._total else None
+
+
+def compare_models(
+    reference: ir.Model,
+    path: Path,
+    samples: Samples,
+    indices: list[int],
+    options: CompareOptions,
+    progress: Progress,
+    session: ort.InferenceSession | None = None,
+    glimpse: Glimpse | None = None,
+) -> Comparison:
+    """Compare the file, which may have a `session` already, with the float model, which is spent."""
+    head = labelled_head(heads_of(reference.graph), options.label_output)
+    session, glimpse = session or default_session(path, options.threads), glimpse or Glimpse()
+    names = _comparable_outputs(reference.graph, session, path)
+    # A program uses the weights where they lie; a second default session would hold two more copies.
+    program = open_program(reference, native_backend(options.threads))
+    agreement, accuracies = _Share(), (_Share(), _Share())
+    noise, seen = Noise(), 0
+    for batch in progress.over_batches(samples.batches(indices, _BATCH_SIZE), len(indices), "Comparing"):
+        start = time.perf_counter()
+        got = run_session(session, names, batch)
+        middle = time.perf_counter()
+        wanted = program.run(batch.inputs)
+        glimpse.float_seconds = min(glimpse.float_seconds, (time.perf_counter() - middle) / batch.count)
+        glimpse.seconds = min(glimpse.seconds, (middle - start) / batch.count)
+        if seen < _BATCH_SIZE:
+            glimpse.wanted.append(wanted)
+            glimpse.got.append(got)
+        seen += batch.count
+        for name in names:
+            if wanted[name].shape != got[name].shape:
+                raise QuantizeError(
+                    f"the output '{name}' has another shape in '{path.name}'; compare a model with its own export"
+                )
+        noise.add(batch, wanted, got)
+        if head is None or head.name not in names or wanted[head.name].dtype.kind != "f":
+            continue
+        pair, axis = (wanted[head.name], got[head.name]), _class_axis(head, wanted[head.name])
+        if options.use_labels and batch.labels is not None:
+            layout = LabelLayout.of(head, pair[0], batch.labels, samples.label_range)
+            for share, scores in zip(accuracies, pair, strict=True):
+                share.add(layout.hits(head, scores[: batch.count], batch.labels[: batch.count]))
+            axis = layout.axis
+        if axis is not None:
+            agreement.add((pair[0].argmax(axis) == pair[1].argmax(axis))[: batch.count])
+    sqnr = noise.sqnr_db()
+    return Comparison(len(indices), agreement.result(), accuracies[0].result(), accuracies[1].result(), sqnr)
+
+
+def _comparable_outputs(graph: ir.Graph, session: ort.InferenceSession, path: Path) -> list[str]:
+    """Reduce the graph to its numeric outputs, which the session must have too, and return their names."""
+    tensors = [value for value in model_outputs(graph) if isinstance(value.type, ir.TensorType)]
+    keep_outputs(graph, [value for value in tensors if value.dtype != ir.DataType.STRING])
+    names = list(map(name_of, graph.outputs))
+    same_inputs = {each.name for each in session.get_inputs()} == set(map(name_of, required_inputs(graph)))
+    if not same_inputs or not {each.name for each in session.get_outputs()}.issuperset(names):
+        raise QuantizeError(
+            f"'{path.name}' has other inputs or outputs than the float model; compare a model with its own export"
+        )
+    return names
+
+
+def _class_axis(head: Head, scores: Array) -> int | None:
+    """Without labels, only a Softmax or a row of scores per sample suggests classes."""
+    axis = head.axis if head.link in ("Softmax", "LogSoftmax") else 1 if scores.ndim == 2 else None
+    return axis if axis is not None and scores.ndim > 1 and scores.shape[axis] > 1 else None
+
+
+def _signal_and_noise(batch: Batch, wanted: Array, got: Array) -> Array:
+    real = real_positions(batch.inputs, wanted)
+    counted = np.isfinite(wanted) & (True if real is None else real)
+    signal = wanted[counted].astype(np.float64)
+    return np.array([np.square(signal).sum(), np.square(signal - got[counted]).sum()])
+
+
+def _decibels(signal: float, noise: float) -> float | None:
+    if not math.isfinite(noise):
+        return None
+    if noise == 0 or signal == 0:
+        return BEST_SQNR_DB if noise == 0 else -BEST_SQNR_DB
+    return round(10 * math.log10(signal / noise), 2)

@@ -1,0 +1,45 @@
+"""Times two sessions in turns, so that both meet the same noise."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import onnxruntime as ort
+
+from quantize.data import Batch
+from quantize.metrics.comparison import run_session
+
+_FEWEST_TURNS, _MOST_TURNS, _ENOUGH_SECONDS = 5, 50, 0.5
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Each model's fastest run: noise only ever adds time."""
+
+    batch_size: int
+    float_ms: float
+    quantized_ms: float
+
+    @property
+    def ratio(self) -> float:
+        return self.quantized_ms / self.float_ms
+
+
+def race(
+    original: ort.InferenceSession,
+    quantized: ort.InferenceSession,
+    batch: Batch,
+    clock: Callable[[], float] = time.perf_counter,
+) -> Iterator[Latency]:
+    """The standings after each turn."""
+
+    def seconds(session: ort.InferenceSession) -> float:
+        names = [each.name for each in session.get_outputs()]
+        start = clock()
+        run_session(session, names, batch)
+        return max(clock() - start, 1e-9)
+
+    turns: list[tuple[float, float]] = []
+    while len(turns) < _FEWEST_TURNS or (len(turns) < _MOST_TURNS and sum(map(sum, turns)) < _ENOUGH_SECONDS):
+        turns.append((seconds(original), seconds(quantized)))
+        yield Latency(len(batch.places), *(1000 * min(each) for each in zip(*turns, strict=True)))

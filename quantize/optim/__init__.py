@@ -1,0 +1,1 @@
+"""Internal: fitting a graph's variables to a loss."""

@@ -1,0 +1,59 @@
+"""Learning rates that need no tuning.
+
+Folding batch normalization leaves channels of very different sizes, so no one rate suits a whole model.
+Each channel moves in proportion to its own size, and to the error that training has to undo.
+"""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.graph.blocks import Blocks
+from quantize.graph.quantizer import quantizers_in
+from quantize.graph.record import LEARNED_RANGES, TRAINABLE_VARIABLES, Record
+from quantize.optim.optimizers import Pace
+from rewrites.values import Array, array_of, name_of
+
+# For an error of 1, and relative to the size of what moves.
+_WEIGHT_RATE = 0.2
+_VECTOR_RATE = 0.01
+_RANGE_RATE = 0.03
+_LARGEST_ERROR = 0.3
+_FEW_STEPS = 15
+
+
+def choose_paces(graph: ir.Graph, error: float, learning_rate: float | None) -> dict[str, Pace]:
+    """A pace for each parameter and learned range. `error` is the outputs' noise relative to their signal."""
+    record = Record.of(graph)
+    weights = [quantizer for quantizer in quantizers_in(graph) if quantizer.is_weight]
+    # Imported weights lie on their grids, so the float model that they make shows none of their noise.
+    hidden = max((2 / quantizer.grid.steps for quantizer in weights if quantizer.imported), default=0.0)
+    error = min(max(error, hidden), _LARGEST_ERROR)
+    axes = {name_of(quantizer.x): quantizer.axis for quantizer in weights}
+    axes |= {name_of(blocks.weight): blocks.channel_axis for blocks in map(Blocks.of, weights) if blocks}
+    paces = {}
+    for name in record.collection(TRAINABLE_VARIABLES):
+        if learning_rate is None:
+            paces[name] = Pace(
+                error * _unit(array_of(graph.initializers[name]), axes.get(name)), normalized=True
+            )
+        else:
+            paces[name] = Pace(np.array(learning_rate), normalized=False)
+    # A weight's range moves its outer levels by more steps, the more there are, and that undoes their rounding.
+    steps = {name_of(end): q.grid.steps for q in weights if not q.is_fixed for end in q.range_variables}
+    for name in record.collection(LEARNED_RANGES):
+        rate = 0.0 if learning_rate == 0 else error * _RANGE_RATE * min(1, _FEW_STEPS / steps.get(name, 1))
+        paces[name] = Pace(np.array(rate), normalized=True, logarithmic=True)
+    return paces
+
+
+def _unit(parameter: Array, channel_axis: int | None) -> Array:
+    """The pace for an error of 1."""
+    if sum(size > 1 for size in parameter.shape) <= 1:
+        return np.array(_VECTOR_RATE * np.sqrt(np.mean(np.square(parameter, dtype=np.float64))))
+    others = tuple(axis for axis in range(parameter.ndim) if axis != (channel_axis or 0) % parameter.ndim)
+    size = np.sqrt(np.mean(np.square(parameter), others if channel_axis is not None else None, keepdims=True))
+    # The moves of one channel's weights line up, so together they shift its output by more, the more there are.
+    unit: Array = _WEIGHT_RATE * size / math.sqrt(math.prod(parameter.shape[axis] for axis in others))
+    return unit

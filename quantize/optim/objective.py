@@ -1,0 +1,32 @@
+"""What a loss must offer to be fitted."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import onnx_ir as ir
+
+from quantize.data import Batch
+from rewrites.builder import Builder
+from rewrites.values import Array
+
+
+@dataclass(frozen=True)
+class LossGraph:
+    """A loss in one graph: the means that add up to it, and the names of the inputs for its targets."""
+
+    terms: list[ir.Value]
+    inputs: list[str]
+
+
+class Objective(Protocol):
+    # The oldest opset that a graph may have for `add_loss`.
+    opset: int
+
+    def add_loss(self, op: Builder) -> LossGraph:
+        """Add the mean loss of a batch to a copy of the model's graph."""
+
+    def targets(self, batch: Batch) -> list[Array]:
+        """An array for each input of the loss graph."""
+
+    def weights(self, batch: Batch) -> Array:
+        """How much this batch counts in each term, where that is averaged over several batches."""

@@ -1,0 +1,45 @@
+"""Measures a state as it would ship, and changes nothing."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.data import Batch
+from quantize.graph.modes import leave_training
+from quantize.optim.objective import Objective
+from quantize.runtime.backend import open_program
+from quantize.runtime.ranks import ALONE, Ranks
+from rewrites.builder import Builder
+from rewrites.editing import keep_outputs
+from rewrites.passes.opset import with_opset
+from rewrites.program import Backend, Bank
+from rewrites.values import name_of
+
+
+class Judge:
+    """The loss of the eval graph, with the variables that the banks hold at the time."""
+
+    def __init__(
+        self, model: ir.Model, objective: Objective, backend: Backend, banks: Sequence[Bank]
+    ) -> None:
+        model = with_opset(model.clone(), objective.opset)
+        op = Builder(model.graph, "judge")
+        ends = objective.add_loss(op)
+        terms = [op.output("loss", term) for term in ends.terms]
+        # An eval graph takes its observed weight ranges from the final weights, too.
+        leave_training(model.graph, still_observes=lambda quantizer: quantizer.is_weight)
+        keep_outputs(model.graph, terms)
+        self._objective, self._target_names, self._terms = objective, ends.inputs, list(map(name_of, terms))
+        self._program = open_program(model, backend, banks)
+
+    def loss_on(self, batches: Iterable[Batch], ranks: Ranks = ALONE) -> float:
+        """Over these batches and those that the other ranks pass."""
+        sums = np.zeros((2, len(self._terms)))
+        for batch in batches:
+            feeds = batch.inputs | dict(zip(self._target_names, self._objective.targets(batch), strict=True))
+            results, weights = self._program.run(feeds), self._objective.weights(batch)
+            with np.errstate(invalid="ignore"):
+                sums += weights * [results[name] for name in self._terms], weights
+        totals, weights = np.sum(ranks.gather(sums), axis=0)
+        return float(np.sum(totals / np.where(weights > 0, weights, 1)))

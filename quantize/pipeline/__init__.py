@@ -1,0 +1,1 @@
+"""Internal: runs the stages in order, with their files, checkpoints and checks."""

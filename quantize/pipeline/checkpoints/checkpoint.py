@@ -1,0 +1,89 @@
+"""What a checkpoint holds, and when it is written."""
+
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from quantize.calibration.options import CalibrationReport
+from quantize.pipeline.checkpoints import container
+from quantize.pipeline.checkpoints.fingerprint import Fingerprint, difference
+from quantize.pipeline.checkpoints.packing import PackedModel
+from quantize.training.run import Snapshot
+from rewrites.errors import QuantizeError
+
+_LEAST_SECONDS_APART = 5.0
+# So much work lies between two saves that they take under 5% of the time.
+_WORK_PER_SAVING = 20
+_ARRAYS_OF_TRAINING = ("variables", "best", "split", "taught")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    fingerprint: Fingerprint
+    # The graph as it was before the first step.
+    graph: PackedModel
+    calibration: CalibrationReport | None
+    training: Snapshot | None = None
+
+    @classmethod
+    def read(cls, path: Path, fingerprint: Fingerprint) -> Self:
+        """Refuses one that belongs to another run."""
+        try:
+            facts, arrays = container.read(path)
+            if (other := difference(facts["fingerprint"], fingerprint)) is not None:
+                raise QuantizeError(
+                    f"the checkpoint '{path}' was made with {other}; "
+                    "repeat that command, or name another checkpoint to start again"
+                )
+            graph = PackedModel(arrays["graph"]["skeleton"], arrays.get("weights", {}), **facts["graph"])
+            calibration = facts["calibration"] and CalibrationReport(**facts["calibration"])
+            if (training := facts["training"]) is not None:
+                losses = {int(step): loss for step, loss in training["losses"].items()}
+                sections = (arrays.get(section, {}) for section in _ARRAYS_OF_TRAINING)
+                training = Snapshot(training["step"], training["best_step"], losses, *sections)
+        except QuantizeError:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise container.damaged(path) from error
+        return cls(fingerprint, graph, calibration, training)
+
+    def write(self, path: Path) -> None:
+        graph, state = self.graph, self.training
+        facts = {
+            "fingerprint": self.fingerprint,
+            "graph": {"inputs": graph.inputs, "initializers": graph.initializers},
+            "calibration": self.calibration and asdict(self.calibration),
+            "training": state and {"step": state.step, "best_step": state.best_step, "losses": state.losses},
+        }
+        arrays = {"graph": {"skeleton": graph.skeleton}, "weights": graph.weights}
+        if state is not None:
+            arrays |= {section: getattr(state, section) for section in _ARRAYS_OF_TRAINING}
+        try:
+            container.write(path, facts, arrays)
+        except OSError as error:
+            kept = ", and it will go on from the last checkpoint" if path.exists() else ""
+            raise QuantizeError(
+                f"cannot write the checkpoint '{path}' ({error.strerror or error}); make room and run again{kept}"
+            ) from None
+
+
+class Keeper:
+    """Writes a run's checkpoints. That of the first step is due at once."""
+
+    def __init__(self, path: Path, start: Checkpoint) -> None:
+        self.path, self._start = path, start
+        self._due = time.monotonic()
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def save_calibration(self) -> None:
+        self._start.write(self.path)
+
+    def save(self, training: Snapshot) -> None:
+        start = time.monotonic()
+        replace(self._start, training=training).write(self.path)
+        end = time.monotonic()
+        self._due = end + max(_LEAST_SECONDS_APART, _WORK_PER_SAVING * (end - start))

@@ -1,0 +1,239 @@
+"""A training graph with its data: what the public functions and the command both drive."""
+
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from quantize.calibration.options import CalibrateOptions, CalibrationReport
+from quantize.calibration.source import Source, spread_sample
+from quantize.calibration.stage import calibrate_in_place
+from quantize.data import Data, ImageOptions, Samples, open_samples
+from quantize.exporting.stage import require_quantizers
+from quantize.graph.files import open_model
+from quantize.graph.quantizer import quantizers_in
+from quantize.pipeline.checkpoints.checkpoint import Checkpoint, Keeper
+from quantize.pipeline.checkpoints.fingerprint import (
+    Fingerprint,
+    data_digest,
+    difference,
+    model_digest,
+    settings_of,
+)
+from quantize.pipeline.checkpoints.packing import PackedModel
+from quantize.pipeline.checkpoints.signals import Signals
+from quantize.pipeline.destinations import Destinations
+from quantize.pipeline.log import check_log
+from quantize.pipeline.loop import Loop
+from quantize.planning.rewriter import rewrite
+from quantize.runtime.backend import native_backend
+from quantize.runtime.progress import QUIET, Progress
+from quantize.runtime.ranks import ALONE, Ranks
+from quantize.targets.options import RewriteOptions
+from quantize.training.checks import check_labels, check_training
+from quantize.training.history import remember_training
+from quantize.training.options import TrainOptions, TrainReport
+from quantize.training.run import Run, Snapshot, store
+from rewrites.errors import QuantizeError
+from rewrites.loading import ModelSource, source_files
+from rewrites.options import check_count
+from rewrites.values import required_inputs
+
+logger = logging.getLogger("onnx_qat")
+
+# How much of the data is compared with a checkpoint's, and among ranks.
+_BYTES_TO_RESUME, _BYTES_TO_AGREE = 1 << 30, 1 << 24
+# A longer one is saved at once. A shorter one waits for the checkpoint of the first step.
+LONG_CALIBRATION_SECONDS = 60.0
+_Options = TypeVar("_Options", RewriteOptions, CalibrateOptions, TrainOptions)
+
+
+def options_among(kind: type[_Options], arguments: Mapping[str, Any]) -> _Options:
+    """Flags and keyword arguments are named after the fields of the options."""
+    return kind(**{field.name: arguments[field.name] for field in fields(kind) if field.name in arguments})
+
+
+@dataclass(frozen=True)
+class _Start:
+    """What the steps begin from, beside the calibrated model."""
+
+    options: TrainOptions
+    keeper: Keeper | None
+    saved: Snapshot | None
+
+
+class Job:
+    """Its stages edit or replace `model`. With several ranks, call them within `ranks.together()`."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        data: Data,
+        images: ImageOptions,
+        threads: int,
+        progress: Progress = QUIET,
+        ranks: Ranks = ALONE,
+        rewriting: RewriteOptions | None = None,
+        training: TrainOptions | None = None,
+    ) -> None:
+        """With `rewriting`, the model is a float one, which is spent. `training` is what will follow."""
+        check_count("the number of threads", threads, 0)
+        self.model_files, self.files = source_files(model), Destinations()
+        self.files.reads(*self.model_files, data)
+        self.came_quantized = any(node.op_type == "DequantizeLinear" for node in model.graph)
+        self._origin: Fingerprint = {}
+        if rewriting is not None:
+            assert training is not None
+            # The digest reads every weight, and only checkpoints and other ranks ask for it.
+            if training.checkpoint is not None or ranks.size > 1:
+                self._origin = {"model": model_digest(model)} | settings_of(rewriting)
+                self._origin.pop("format", None)  # It only matters after training.
+            model = rewrite(model, rewriting, completes_imports=training.teacher is None)
+        require_quantizers(model)
+        self.model = model
+        self.samples = open_samples(data, required_inputs(model.graph), images)
+        self.validation: Samples | None = None
+        self.calibration: CalibrationReport | None = None
+        self._images, self._progress, self._ranks = images, progress, ranks
+        self._backend = native_backend(ranks.threads(threads))
+
+    def labels_fit(self, label_output: str | None) -> bool:
+        """Whether any labels are classes of an output. A loss graph may take others."""
+        try:
+            check_labels(self.model, self.validation or self.samples, label_output, self._backend)
+        except QuantizeError:
+            return False
+        return True
+
+    def source(self, limit: int, seed: int) -> Source:
+        indices = spread_sample(len(self.samples), limit, seed)
+        return Source(self.samples, indices, seed, self._backend, self._progress, self._ranks)
+
+    def calibrate(self, options: CalibrateOptions) -> CalibrationReport:
+        self._require_agreement(options, None)
+        return self._calibrate(options)
+
+    def _calibrate(self, options: CalibrateOptions) -> CalibrationReport:
+        source = self.source(options.calibration_samples, options.seed)
+        report = calibrate_in_place(self.model, options, source)
+        if self._ranks.size > 1:
+            # They worked from the same sums, but another processor may have rounded differently since.
+            packed, report = self._ranks.broadcast((PackedModel.of(self.model), report))
+            self.model = packed.unpack()
+        self.calibration = report
+        return report
+
+    def train(self, options: TrainOptions, calibration: CalibrateOptions | None = None) -> TrainReport | None:
+        """Calibrate, or resume from a checkpoint, then train and leave the best state in the model.
+
+        Without `calibration`, only a graph that has seen no data is calibrated. None if no step was asked for.
+        """
+        start, signals = self._start(options, calibration), Signals(options.checkpoint is not None)
+        if options.steps == 0:
+            return None
+        with signals.held_back():
+            loop = self._loop(start, signals)
+            while not loop.is_over:
+                loop.step()
+        report, best = loop.run.outcome()
+        store(self.model, best)
+        remember_training(self.model, report)
+        logger.log(logging.INFO if report.best_step else logging.WARNING, "%s", report.verdict())
+        return report
+
+    def start_training(self, options: TrainOptions) -> Loop:
+        """As `train`, but the steps are the caller's to take."""
+        check_count("the number of steps", options.steps, 1)
+        return self._loop(self._start(options, None), Signals(options.checkpoint is not None))
+
+    def _loop(self, start: _Start, signals: Signals) -> Loop:
+        data = self.samples, self.validation
+        run = Run(self.model, data, start.options, self._backend, self._ranks, start.saved)
+        return Loop(run, start.keeper, signals, self._ranks, self._progress)
+
+    def _start(self, options: TrainOptions, calibration: CalibrateOptions | None) -> _Start:
+        options = self._with_loss_for_import(self._opened(options))
+        self._check(options)
+        self._require_agreement(calibration, options)
+        path = Path(options.checkpoint) if options.checkpoint is not None and self._ranks.leads else None
+        fingerprint = {} if path is None else self._fingerprint(calibration, options, _BYTES_TO_RESUME)
+        found = self._ranks.broadcast(Checkpoint.read(path, fingerprint) if path and path.exists() else None)
+        began = time.monotonic()
+        if found is not None:
+            self.model, self.calibration = found.graph.unpack(), found.calibration
+        elif calibration or not all(quantizer.has_seen_data for quantizer in quantizers_in(self.model.graph)):
+            self._calibrate(calibration or CalibrateOptions(seed=options.seed))
+        keeper = None
+        if path is not None:
+            graph = PackedModel.of(self.model) if found is None else found.graph
+            keeper = Keeper(path, Checkpoint(fingerprint, graph, self.calibration))
+            if found is None and (options.steps == 0 or time.monotonic() - began > LONG_CALIBRATION_SECONDS):
+                keeper.save_calibration()
+        return _Start(options, keeper, None if found is None else found.training)
+
+    def _opened(self, options: TrainOptions) -> TrainOptions:
+        """With models in place of their paths."""
+
+        def opened(source: ModelSource | None) -> ir.Model | None:
+            if source is None:
+                return None
+            model = open_model(source)
+            self.files.reads(source, *source_files(model))
+            return model
+
+        if options.validation_data is not None:
+            inputs = required_inputs(self.model.graph)
+            self.validation = open_samples(options.validation_data, inputs, self._images)
+            self.files.reads(options.validation_data)
+        return replace(options, teacher=opened(options.teacher), loss_graph=opened(options.loss_graph))
+
+    def _with_loss_for_import(self, options: TrainOptions) -> TrainOptions:
+        """A QDQ model's own weights would only teach it to stay as it is."""
+        undecided = options.loss is None and options.teacher is None and options.loss_graph is None
+        if undecided and self.samples.labelled and any(q.imported for q in quantizers_in(self.model.graph)):
+            return replace(options, loss="cross-entropy")
+        return options
+
+    def _check(self, options: TrainOptions) -> None:
+        self.files.writes("checkpoint", options.checkpoint)
+        self.files.writes("log", options.log)
+        if self._ranks.leads:
+            self.files.check()
+            if options.log is not None:
+                check_log(Path(options.log))
+        if options.steps and options.batch_size < self._ranks.size:
+            raise QuantizeError(
+                f"{self._ranks.size} ranks cannot share a batch of {options.batch_size}; raise the batch size"
+            )
+        check_training(self.model, (self.samples, self.validation), options, self._backend)
+        if options.steps == 0 and (options.teacher, options.loss_graph) != (None, None):
+            logger.warning("without steps, a teacher or a loss graph changes nothing")
+
+    def _require_agreement(self, calibration: CalibrateOptions | None, training: TrainOptions | None) -> None:
+        if self._ranks.size > 1:
+            leading, *others = self._ranks.gather(self._fingerprint(calibration, training, _BYTES_TO_AGREE))
+            for rank, fingerprint in enumerate(others, 1):
+                if (other := difference(fingerprint, leading)) is not None:
+                    raise QuantizeError(
+                        f"rank {rank} has {other}; give all ranks the same files and arguments"
+                    )
+
+    def _fingerprint(
+        self, calibration: CalibrateOptions | None, training: TrainOptions | None, data_bytes: int
+    ) -> Fingerprint:
+        """Ask before the model changes."""
+        fingerprint = (self._origin or {"model": model_digest(self.model)}).copy()
+        for name, samples in (("data", self.samples), ("validation data", self.validation)):
+            if samples is not None:
+                fingerprint[name] = data_digest(samples, data_bytes)
+        if calibration is not None:
+            fingerprint |= settings_of(calibration)
+        if training is not None:
+            models = {"teacher": training.teacher, "loss graph": training.loss_graph}
+            fingerprint |= settings_of(training)
+            fingerprint |= {name: model_digest(m) for name, m in models.items() if isinstance(m, ir.Model)}
+        return fingerprint

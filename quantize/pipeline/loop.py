@@ -1,0 +1,97 @@
+"""What goes on around the steps: the log, callbacks, checkpoints, signals and the progress bar."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from quantize.data import Samples
+from quantize.pipeline.checkpoints.checkpoint import Keeper
+from quantize.pipeline.checkpoints.signals import Signals
+from quantize.pipeline.log import Log
+from quantize.runtime.progress import Progress
+from quantize.runtime.ranks import Ranks
+from quantize.training.options import StepResult
+from quantize.training.run import Run
+from rewrites.errors import QuantizeError
+
+logger = logging.getLogger("onnx_qat")
+
+
+class Loop:
+    """Only the leader has a `keeper`."""
+
+    def __init__(
+        self, run: Run, keeper: Keeper | None, signals: Signals, ranks: Ranks, progress: Progress
+    ) -> None:
+        self.run = run
+        self._keeper, self._signals, self._ranks, self._progress = keeper, signals, ranks, progress
+        self._was_stopped = self._is_torn = False
+        self._log, done = None, run.report.steps
+        if run.options.log is not None and ranks.leads:
+            self._log = Log(Path(run.options.log), done)
+            if done == 0:
+                self._log.write(
+                    {"step": 0, "loss": None, "validation_loss": run.report.losses[0], "seconds": None}
+                )
+        progress.start("Training", run.options.steps)
+        progress.advance(done)
+
+    @property
+    def is_over(self) -> bool:
+        return self._was_stopped or self.run.is_over
+
+    def step(self, batch: Samples | None = None) -> StepResult:
+        if self.is_over:
+            raise QuantizeError(
+                f"training ended at step {self.run.report.steps}; ask for more steps to begin with"
+            )
+        if batch is not None:
+            self.run.check(batch)
+        with self._signals.held_back():
+            with self._tearing():
+                result = self.run.step(batch)
+            self._follow_up(result)
+        return result
+
+    def _follow_up(self, result: StepResult) -> None:
+        if self._log is not None:
+            self._log.write(asdict(result))
+        self._progress.advance(1, f"loss {result.loss:.4g}")
+        # Only True stops, so that a callback may end in any call, such as a file's `write`.
+        answers = [callback(result) for callback in self.run.options.callbacks]
+        stops = any(answer is True or answer is np.True_ for answer in answers)
+        all_stops, signals = zip(*self._ranks.gather((stops, self._signals.pending)), strict=True)
+        self._was_stopped, signal = any(all_stops), max(signals)
+        if self._keeper is not None and (self._keeper.is_due or self.is_over or signal):
+            self.save()
+            if signal:
+                logger.warning(
+                    "saved step %d; the same command goes on from '%s'", result.step, self._keeper.path
+                )
+        if signal:
+            # The first rank to die would take the leader with it, so all wait for the checkpoint.
+            self._ranks.gather(None)
+            self._signals.deliver(signal)
+
+    def save(self) -> None:
+        self.require_whole_state()
+        if self._keeper is not None:
+            self._keeper.save(self.run.snapshot())
+
+    def require_whole_state(self) -> None:
+        if self._is_torn:
+            raise QuantizeError(
+                "a step failed halfway, so the state is lost; start again, or from the checkpoint"
+            )
+
+    @contextlib.contextmanager
+    def _tearing(self) -> Iterator[None]:
+        """Kernels update variables in place, so a step that fails leaves some old and some new."""
+        self.require_whole_state()
+        self._is_torn = True
+        yield
+        self._is_torn = False

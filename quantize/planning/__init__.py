@@ -1,0 +1,1 @@
+"""Internal: from a float or QDQ model to a training graph."""

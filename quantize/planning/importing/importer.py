@@ -1,0 +1,183 @@
+"""Takes a QDQ model's pairs out, and plans a frozen quantizer on the same grid in the place of each."""
+
+import logging
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.graph.dataflow import KNOWN_RANGES, clamp_bounds, readers_of_weight
+from quantize.planning.importing.qdq_regions import Stretch, is_linear_op, stretches_in
+from quantize.planning.plan import Placement, Plan
+from quantize.targets.built_in import TENSORFLOW
+from quantize.targets.options import RewriteOptions
+from quantize.targets.target import Target
+from rewrites.builder import Builder
+from rewrites.editing import prune, replace_value
+from rewrites.inference import infer_shapes
+from rewrites.layers import LINEAR_OPS, weights_of
+from rewrites.passes.fold_constants import fold_constants
+from rewrites.values import Array, array_of, input_of, is_op
+
+logger = logging.getLogger("onnx_qat")
+
+CAME_FLOAT = "it is float in the model as it came"
+
+
+def import_plan(model: ir.Model, target: Target, options: RewriteOptions) -> Plan | None:
+    """For a flattened model, which this edits. None if it has no grids, or if the options ask for others."""
+    graph = model.graph
+    if not any(is_linear_op(node, "DequantizeLinear") for node in graph):
+        return None
+    fold_constants(model, keep_qdq=True)
+    infer_shapes(model)
+    stretches = list(stretches_in(graph))
+    rounded = [stretch for stretch in stretches if not stretch.is_bias]
+    if not rounded:
+        return None
+    if (reason := _reason_to_start_anew(rounded, target, options)) is not None:
+        logger.warning("the model's own grids are not kept, as %s", reason)
+        return None
+    importer = _Importer(Plan(graph, options, {}, {}))
+    for stretch in stretches:
+        importer.take_out(stretch)
+    prune(graph)
+    graph.sort()
+    infer_shapes(model)
+    plan = importer.plan
+    if not target.integer_biases:
+        plan.bias_scales.clear()
+    for node in graph.all_nodes():
+        if any(weight.value not in plan.placements for weight in weights_of(node)):
+            plan.left_float[node] = CAME_FLOAT
+        elif is_linear_op(node, "DequantizeLinear") or node.op_type.startswith("QLinear"):
+            plan.left_float[node] = (
+                "its integers cannot be simulated, so it stays as it is and passes no gradient"
+            )
+    return plan
+
+
+def _reason_to_start_anew(stretches: list[Stretch], target: Target, options: RewriteOptions) -> str | None:
+    if target is TENSORFLOW or options.rules or options.skip or options.scope:
+        return "the options place the quantizers anew"
+    activations = [each for each in stretches if not each.source.is_initializer()]
+    weights = [each for each in stretches if each.source.is_initializer() and array_of(each.source).ndim > 1]
+    for asked, found in ((options.weight_bits, weights), (options.activation_bits, activations)):
+        # The model's inputs keep 8 bits, and weights of 8 may have been held to 7.
+        widths = {each.grid.num_bits for each in found}
+        if asked is not None and not (
+            widths and min(widths) in (asked, 7 if asked == 8 else asked) and max(widths) <= max(asked, 8)
+        ):
+            return f"{asked} bits were asked for"
+    if options.block_size is not None and options.block_size not in {
+        each.stored.block_size for each in weights
+    }:
+        return f"blocks of {options.block_size} were asked for"
+    if options.float8 and not all(each.grid.is_float8 for each in stretches):
+        return "float8 was asked for"
+    if options.symmetric and not all(each.grid.signed for each in activations):
+        return "they are not symmetric"
+    if not all(_can_run(target, each) for each in stretches):
+        return f"{target.name} cannot run them"
+    return None
+
+
+def _can_run(target: Target, stretch: Stretch) -> bool:
+    stored, grid, is_activation = stretch.stored, stretch.grid, not stretch.source.is_initializer()
+    if is_activation and not (
+        grid.num_bits in target.activation_bits
+        and not (target.activations == "unsigned" and stored.dtype.is_signed())
+    ):
+        return False
+    if target.style == "onnxruntime":  # It runs any other pair, at worst in float.
+        return True
+    if (target.activations == "signed" and not grid.signed) or (grid.is_float8 and not target.float8):
+        return False
+    if is_activation:
+        return stored.axis is None and (not target.binary_fixed_ranges or _has_binary_scale(stretch))
+    readers = [node for end in stretch.ends for node in readers_of_weight(end.outputs[0])]
+    if stored.block_size is not None:
+        return stored.block_size in target.block_sizes and grid.num_bits in target.block_bits
+    per_tensor_only = any(is_op(node, *target.unsigned_weights) for node in readers)
+    fits = grid.num_bits <= max(target.weight_bits) or not any(is_op(node, *LINEAR_OPS) for node in readers)
+    loads = not any(is_op(node, *target.float_weights) for node in readers)
+    return fits and loads and not (per_tensor_only and stored.axis is not None)
+
+
+def _has_binary_scale(stretch: Stretch) -> bool:
+    """Only a Sigmoid or Tanh of 16 bits cannot do without."""
+    writer, stored = stretch.source.producer(), stretch.stored
+    if stretch.grid.num_bits < 16 or writer is None or not is_op(writer, "Sigmoid", "Tanh"):
+        return True
+    low, high = KNOWN_RANGES[writer.op_type]
+    scale = (high - low) / (1 << 16)
+    return bool(stored.scale == scale and stored.zero_point == stored.levels[0] - low / scale)
+
+
+class _Importer:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self._op = plan, Builder(plan.graph)
+        # A weight that several nodes read on one grid stays one tensor.
+        self._weights: dict[tuple[object, ...], ir.Value] = {}
+
+    def take_out(self, stretch: Stretch) -> None:
+        op, start, first_clamp = self._op, stretch.start, stretch.first_clamp
+        x = self._constant(stretch) if stretch.source.is_initializer() else self._activation(stretch)
+        if stretch.is_stored:
+            start.replace_input_with(0, x)
+        else:
+            replace_value(op, (first_clamp or start).outputs[0], x)
+        for node in stretch.inner:
+            if node is not first_clamp:
+                self._move_floats(node, stretch, self.plan.placements[x])
+        for end in stretch.ends:
+            replace_value(op, end.outputs[0], input_of(end, 0))
+
+    def _constant(self, stretch: Stretch) -> ir.Value:
+        source, stored = stretch.source, stretch.stored
+        key = (source, *stored.key)
+        if key not in self._weights:
+            numbers = stored.dequantized(array_of(source)) if stretch.is_stored else array_of(source)
+            x = self._weights[key] = self._op.initializer(f"{source.name}/float32", numbers)
+            if stretch.is_bias:
+                self.plan.bias_scales[x] = stored.scale
+            else:
+                self._place(f"{source.name}/weights_quant", x, stretch)
+        return self._weights[key]
+
+    def _activation(self, stretch: Stretch) -> ir.Value:
+        """A Clip keeps the clamp in the float model too, as it may be standing in for a Relu."""
+        op, source = self._op, stretch.source
+        with op.scope(f"{source.name}/imported"):
+            if stretch.stored.axis is None:
+                x = op.Clip(source, *self._bounds(stretch, stretch.used_levels, f"{source.name}/imported"))
+            else:
+                x = op.Identity(source)
+        self._place(f"{source.name}/act_quant", x, stretch)
+        return x
+
+    def _bounds(self, stretch: Stretch, levels: tuple[float, float], name: str) -> list[ir.Value]:
+        ends: Array = stretch.stored.dequantized(np.clip(levels, *stretch.stored.levels))
+        return [
+            self._op.initializer(f"{name}/{label}", end)
+            for label, end in zip(("min", "max"), ends, strict=True)
+        ]
+
+    def _place(self, name: str, x: ir.Value, stretch: Stretch) -> None:
+        stored, grid = stretch.stored, stretch.grid
+        placement = Placement(name, x, grid, None, x.is_initializer(), stored.axis, note="imported")
+        if stored.block_size is not None and stored.axis is not None:
+            placement.axis, placement.block_size = 1 - stored.axis, stored.block_size
+        placement.imported = stored.range_on(grid)
+        self.plan.add(placement)
+
+    def _move_floats(self, node: ir.Node, stretch: Stretch, placement: Placement) -> None:
+        if (levels := clamp_bounds(node)) is not None:
+            node.resize_inputs(3)
+            for index, bound in enumerate(self._bounds(stretch, levels, node.name or ""), 1):
+                node.replace_input_with(index, bound)
+        elif is_op(node, "Pad") and len(node.inputs) > 2:
+            node.replace_input_with(2, None)
+        for y in node.outputs:
+            if y.dtype != ir.DataType.INT64:
+                y.dtype = ir.DataType.FLOAT
+        self.plan.sharing[node] = placement

@@ -1,0 +1,118 @@
+"""Finds where a QDQ model holds integers. Nothing here edits the graph."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.graph.dataflow import clamp_bounds, only_moves_values
+from quantize.operators.grid import Grid
+from quantize.planning.importing.stored_parameters import StoredGrid
+from rewrites.topology import only_reader
+from rewrites.values import array_of, constant_of, input_of, is_op, optional_input
+
+
+def is_linear_op(node: ir.Node, op_type: str) -> bool:
+    """Below opset 21, onnxruntime's own domain has these operators for 4 and 16 bits."""
+    return node.op_type == op_type and node.domain in ("", "com.microsoft")
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Integers on one grid, from where they are made or stored to each DequantizeLinear that ends them."""
+
+    # A QuantizeLinear, or the first reader of stored integers.
+    start: ir.Node
+    stored: StoredGrid
+    # The nodes that move or clamp the integers, and the ends.
+    inner: list[ir.Node]
+    ends: list[ir.Node]
+
+    @property
+    def source(self) -> ir.Value:
+        return input_of(self.start, 0)
+
+    @property
+    def is_bias(self) -> bool:
+        return self.stored.dtype == ir.DataType.INT32
+
+    @property
+    def is_stored(self) -> bool:
+        return not is_linear_op(self.start, "QuantizeLinear")
+
+    @property
+    def first_clamp(self) -> ir.Node | None:
+        """A Clip that alone reads an activation's fresh integers, which is how a narrow grid is written."""
+        reader = None if self.source.is_initializer() else only_reader(self.start.outputs[0])
+        return reader if is_op(reader, "Clip") else None
+
+    @property
+    def used_levels(self) -> tuple[int, int]:
+        if self.is_stored and array_of(self.source).ndim > 1 and self.stored.dtype.is_integer():
+            levels = array_of(self.source)
+            levels = levels if levels.dtype.kind in "iu" else levels.astype(np.int8)
+            return int(levels.min(initial=0)), int(levels.max(initial=0))
+        first, last = np.clip(clamp_bounds(self.first_clamp) or self.stored.levels, *self.stored.levels)
+        return int(first), int(last)
+
+    @property
+    def grid(self) -> Grid:
+        return self.stored.grid(self.used_levels)
+
+
+def stretches_in(graph: ir.Graph) -> Iterator[Stretch]:
+    """Integers that anything else reads, such as a QLinearConv or the graph's outputs, are in no stretch."""
+    for node in graph:
+        x = node.inputs[0] if node.inputs else None
+        if is_linear_op(node, "QuantizeLinear"):
+            stretch = _follow(node, list(node.outputs), [], [])
+        elif x is None or not x.is_initializer():
+            continue
+        elif is_linear_op(node, "DequantizeLinear"):
+            stretch = _follow(node, [], [], [node])
+        else:
+            stretch = _follow(node, list(node.outputs), [node], []) if is_op(node, "Gather") else None
+        if stretch is not None:
+            yield stretch
+
+
+def _follow(
+    start: ir.Node, values: list[ir.Value], inner: list[ir.Node], ends: list[ir.Node]
+) -> Stretch | None:
+    for value in values:
+        if value.is_graph_output():
+            return None
+        for reader, index in value.uses():
+            if index or reader.graph is not start.graph:
+                return None
+            if is_linear_op(reader, "DequantizeLinear"):
+                ends.append(reader)
+            elif (
+                only_moves_values(reader)
+                or is_op(reader, "Pad")
+                or (is_op(reader, "Clip") and clamp_bounds(reader))
+            ):
+                inner.append(reader)
+                values += reader.outputs[: None if is_op(reader, "Split") else 1]
+            else:
+                return None
+    grids = [StoredGrid.of(node) for node in (*ends, *[start] * is_linear_op(start, "QuantizeLinear"))]
+    if (
+        not ends
+        or (stored := grids[0]) is None
+        or any(each is None or each.key != stored.key for each in grids)
+    ):
+        return None
+    if inner and (stored.axis is not None or any(_pads_with_other(node, stored) for node in inner)):
+        return None
+    is_plain_bias = (
+        ends == [start] and not stored.zero_point.any() and len(input_of(start, 0).shape or ()) <= 1
+    )
+    return Stretch(start, stored, inner, ends) if stored.dtype != ir.DataType.INT32 or is_plain_bias else None
+
+
+def _pads_with_other(node: ir.Node, stored: StoredGrid) -> bool:
+    """Whether the node is a Pad that fills in another number than 0."""
+    given = optional_input(node, 2) if is_op(node, "Pad") else None
+    return is_op(node, "Pad") and bool((0 if given is None else constant_of(given)) != stored.zero_point)

@@ -1,0 +1,101 @@
+"""What to quantize, as plain data. A target fills a plan in; nothing here edits a graph."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from quantize.graph.quantizer import Imported
+from quantize.operators.grid import Grid
+from quantize.targets.options import DEFAULT_BITS, LayerSettings, RewriteOptions
+from rewrites.builder import DOMAIN
+from rewrites.values import Array
+
+Use = tuple[ir.Node, int]
+
+# Node metadata: the node's outputs lie on the grid of its first input.
+SHARES_GRID = "onnx_qat.shares_grid"
+
+SKIPPED = "it is to be skipped"
+OUT_OF_SCOPE = "it is outside the scope"
+
+
+@dataclass(eq=False)
+class Placement:
+    """One quantizer: a tensor, its grid, and who reads the result."""
+
+    name: str
+    tensor: ir.Value
+    grid: Grid
+    # None stands for every reader, and for the graph's output if the tensor is one.
+    uses: list[Use] | None
+    is_weight: bool = False
+    axis: int | None = None
+    # For a matrix: each channel has a range for each so many of its inputs.
+    block_size: int | None = None
+    fixed_range: tuple[float, float] | None = None
+    initial_range: tuple[float, float] = (-6.0, 6.0)
+    # Whether calibration may choose another width, as nobody asked for this one.
+    width_is_free: bool = False
+    # The ends of a range that another tool chose, which stays as it is.
+    imported: tuple[Array, Array, Imported] | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class DerivedBias:
+    """A layer's bias, rounded to the scale of its input times that of its weight."""
+
+    layer: ir.Node
+    input: Placement
+    weight: Placement
+
+
+@dataclass
+class Plan:
+    graph: ir.Graph
+    options: RewriteOptions
+    # The nodes that the user's options keep in float, each with the reason.
+    excluded: dict[ir.Node, str]
+    settings: dict[ir.Node, LayerSettings]
+    placements: dict[ir.Value, Placement] = field(default_factory=dict)
+    biases: list[DerivedBias] = field(default_factory=list)
+    # Imported biases, which keep their scales.
+    bias_scales: dict[ir.Value, Array] = field(default_factory=dict)
+    # Nodes that only move their input's values, so that their outputs lie on the same grid.
+    sharing: dict[ir.Node, Placement] = field(default_factory=dict)
+    # Nodes that the target runs inside the kernel of the layer before them.
+    fused: set[ir.Node] = field(default_factory=set)
+    left_float: dict[ir.Node, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def defaults(self) -> LayerSettings:
+        options = self.options
+        widths = (options.weight_bits or DEFAULT_BITS, options.activation_bits or DEFAULT_BITS)
+        return LayerSettings(*widths, options.symmetric, per_channel=True, skip=False)
+
+    def asked_of(self, nodes: Iterable[ir.Node | None]) -> LayerSettings:
+        """What the rules say about a tensor that these nodes share. Where they differ, the finer grid wins."""
+        given = [self.settings[node] for node in nodes if node in self.settings]
+        return LayerSettings(
+            max((each.weight_bits for each in given if each.weight_bits), default=None),
+            max((each.activation_bits for each in given if each.activation_bits), default=None),
+            min((each.symmetric for each in given if each.symmetric is not None), default=None),
+            max((each.per_channel for each in given if each.per_channel is not None), default=None),
+        )
+
+    def add(self, placement: Placement) -> Placement:
+        self.placements[placement.tensor] = placement
+        return placement
+
+
+def is_fake_quantizer(node: ir.Node | None) -> bool:
+    return (
+        node is not None and node.domain == DOMAIN and "Quant" in node.op_type and "Grad" not in node.op_type
+    )
+
+
+def is_quantized_already(tensor: ir.Value) -> bool:
+    """Whether a quantizer that the user or an earlier rewrite put there makes or reads the tensor."""
+    return is_fake_quantizer(tensor.producer()) or any(map(is_fake_quantizer, tensor.consumers()))

@@ -1,0 +1,139 @@
+"""Plan files: TOML that a person edits to set widths by layer. docs/plans.md has the format."""
+
+import codecs
+import json
+import os
+import re
+import tomllib
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from quantize.planning.plan import Plan
+from quantize.targets.options import LayerSettings, RewriteOptions, Rule
+from rewrites.errors import QuantizeError, suggest
+from rewrites.layers import weights_of
+
+FORMAT_VERSION = 1
+
+_LARGEST_FILE_BYTES = 64 << 20
+_GENERAL_KEYS: dict[str, type] = {"version": int, "target": str, "weight_bits": int, "activation_bits": int}
+_GENERAL_KEYS |= {"symmetric": bool, "block_size": int, "float8": bool, "rule": list}
+_RULE_KEYS: dict[str, type] = {"match": str, "op_type": str, "weight_bits": int, "activation_bits": int}
+_RULE_KEYS |= {"symmetric": bool, "per_channel": bool, "skip": bool}
+_EXAMPLES = {
+    int: "a whole number",
+    str: "text in double quotes",
+    bool: "true or false",
+    list: "[[rule]] tables",
+}
+
+_INTRODUCTION = """\
+# A plan for onnx-qat: edit it, then pass it with --plan. It overrides the flags.
+# A rule picks nodes by `match`, a glob on names, or by `op_type`. Later rules win.
+"""
+
+
+def with_plan_file(options: RewriteOptions, path: str | os.PathLike[str] | None) -> RewriteOptions:
+    """The options, overridden by the file if there is one."""
+    if path is None:
+        return options
+    try:
+        general = _checked(_parse(Path(path)), _GENERAL_KEYS, "")
+        if not general:
+            raise QuantizeError("it holds no settings; write one with `onnx-qat plan -o`")
+        if (version := general.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise QuantizeError(
+                f"it has version {version}, and this release reads {FORMAT_VERSION}; upgrade onnx-qat"
+            )
+        rules = [_rule(table, number) for number, table in enumerate(general.pop("rule", []), 1)]
+        if "target" in general:
+            general["target"] = general["target"].strip().lower()
+        return replace(options, rules=rules, **general)
+    except QuantizeError as error:
+        raise QuantizeError(f"the plan '{path}': {error}") from None
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_FILE_BYTES + 1)
+    except OSError as error:
+        raise QuantizeError(f"cannot read it ({error.strerror}); check the path") from None
+    if len(content) > _LARGEST_FILE_BYTES:
+        raise QuantizeError("it is over 64 MB; pass a file that `onnx-qat plan -o` wrote")
+    try:
+        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+        return tomllib.loads("\n".join(map(_lower_boolean, re.split(r"\r\n?|\n", text))))
+    except UnicodeDecodeError:
+        raise QuantizeError("it is not UTF-8 text; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise QuantizeError(f"it is not valid TOML ({error}); correct that line") from None
+
+
+def _lower_boolean(line: str) -> str:
+    """TOML knows only `true` and `false`, but people also write `True` and `FALSE`."""
+    key, equals, rest = line.partition("=")
+    word = rest.partition("#")[0].strip().lower()
+    return f"{key}= {word}" if equals and word in ("true", "false") else line
+
+
+def _checked(table: dict[str, Any], known: dict[str, type], where: str) -> dict[str, Any]:
+    checked: dict[str, Any] = {}
+    for written, value in table.items():
+        key = written.strip().lower().replace("-", "_")
+        if key not in known:
+            raise QuantizeError(f"{where}there is no key '{written}'; {suggest(key, known)}")
+        if type(value) is not known[key]:
+            raise QuantizeError(f"{where}{written} is {value!r}; write {_EXAMPLES[known[key]]}")
+        if key in checked:
+            # TOML keeps [[rule]] and [[Rule]] apart, and with that their order is lost.
+            raise QuantizeError(f"{where}'{key}' is spelt in two ways; spell it the same throughout")
+        checked[key] = value
+    return checked
+
+
+def _rule(table: object, number: int) -> Rule:
+    if not isinstance(table, dict):
+        raise QuantizeError(f"rule {number} is {table!r}; write {_EXAMPLES[list]}")
+    keys = _checked(table, _RULE_KEYS, f"in rule {number}, ")
+    if "match" not in keys and "op_type" not in keys:
+        raise QuantizeError(f"rule {number} picks no nodes; give it `match` or `op_type`")
+    return Rule(keys.pop("match", None), keys.pop("op_type", None), LayerSettings(**keys))
+
+
+def plan_as_toml(plan: Plan) -> str:
+    """A file that gives this plan again. Whatever the tool was free to choose is there as a comment."""
+    options = plan.options
+    lines = [_INTRODUCTION, *_entries({"version": FORMAT_VERSION, "target": options.target}, {})]
+    general = {name: getattr(options, name) for name in ("weight_bits", "activation_bits", "symmetric")}
+    lines += _entries(general, asdict(plan.defaults))
+    lines += _entries(
+        {name: given for name in ("block_size", "float8") if (given := getattr(options, name))}, {}
+    )
+    for node in plan.graph.all_nodes():
+        settings, weights = plan.settings.get(node, LayerSettings()), weights_of(node)
+        settings = replace(settings, skip=True) if node in plan.excluded else settings
+        if not weights and settings == LayerSettings():
+            continue
+        placement = plan.placements.get(weights[0].value) if weights else None
+        note = (
+            f": {placement.grid.num_bits}-bit weights, as {placement.note}"
+            if placement and placement.note
+            else ""
+        )
+        lines += ["", f"[[rule]]  # {node.op_type}{note}", *_entries({"match": node.name}, {})]
+        shown = replace(plan.defaults, per_channel=placement is not None and placement.axis is not None)
+        lines += _entries(asdict(settings), asdict(shown))
+    return "\n".join(lines) + "\n"
+
+
+def _entries(given: dict[str, Any], defaults: dict[str, Any]) -> Iterator[str]:
+    for key, value in given.items():
+        # JSON writes strings, numbers and booleans as TOML does, but leaves DEL unescaped.
+        text = json.dumps(defaults[key] if value is None else value, ensure_ascii=False).replace(
+            "\x7f", "\\u007f"
+        )
+        yield f"# {key} = {text}" if value is None else f"{key} = {text}"

@@ -1,0 +1,141 @@
+"""Chooses the grid of each tensor that a rule wants rounded, and notes it in the plan."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from quantize.graph import dataflow
+from quantize.operators.grid import FLOAT8, Grid
+from quantize.planning.plan import DerivedBias, Placement, Plan, is_fake_quantizer, is_quantized_already
+from quantize.targets.options import DEFAULT_BITS
+from quantize.targets.saturation import SAFE_WEIGHT_BITS, can_saturate
+from quantize.targets.target import Target
+from rewrites.layers import BIAS, Weight, is_learned, weights_of
+from rewrites.topology import upstream, value_flow
+from rewrites.values import array_of, input_of, is_op, optional_input, rank_of
+
+_INTERFACE_BITS = 8
+
+
+class Planner:
+    def __init__(self, plan: Plan, target: Target) -> None:
+        self.plan, self.options, self.target = plan, plan.options, target
+        self.interface = dataflow.interface_of(plan.graph)
+        self.attention = dataflow.attention_products(plan.graph)
+        # Tensors that all their readers see on a grid.
+        self.on_grid: dict[ir.Value, Placement] = {}
+        layers = [node for node in plan.graph if is_op(node, *target.layers) and self._takes_integers(node)]
+        flow = value_flow(plan.graph, lambda node: self.can_stay_integer(node) and node not in plan.excluded)
+        self._read_by_layers = upstream(
+            flow, (input_of(layer, index) for layer in layers for index in (0, 1))
+        )
+        # The outputs of Convs that an Add reads unrounded.
+        ends = dataflow.ends_of_residual_branches(plan.graph, plan.excluded) if target.rounds_skips else ()
+        self.residuals = set(ends)
+
+    def _takes_integers(self, layer: ir.Node) -> bool:
+        return layer not in self.plan.excluded and (bool(weights_of(layer)) or layer not in self.attention)
+
+    def can_stay_integer(self, node: ir.Node) -> bool:
+        if self.target.style == "onnxruntime" and dataflow.must_not_fuse(node):
+            return False
+        return (
+            is_op(node, *self.target.integer_ops)
+            or dataflow.only_moves_values(node)
+            or bool(dataflow.clamp_bounds(node))
+        )
+
+    def wants_integers_from(self, node: ir.Node) -> bool:
+        """An integer kernel pays only on the way to a layer, except where floats would leave the accelerator."""
+        # Outside that way, a Concat joins things as unlike as boxes and scores.
+        everywhere = self.target.style == "groups" and not is_op(node, "Concat")
+        return everywhere or not self._read_by_layers.isdisjoint(node.outputs)
+
+    def activation(self, node: ir.Node, index: int) -> Placement | None:
+        """Let the node read this input on a grid. None if a quantizer of the user's does that already."""
+        x = input_of(node, index)
+        if x in self.on_grid:
+            return self.on_grid[x]
+        if is_fake_quantizer(dataflow.origin_of(x)):
+            return None
+        return _read_by(self.plan.placements.get(x) or self._place_activation(x), node, index)
+
+    def output(self, node: ir.Node) -> None:
+        """Let the node write integers. The rounding comes after a Relu or Clip, which it then replaces."""
+        y = dataflow.after_clamps(node.outputs[0])
+        if not is_quantized_already(y):
+            self.on_grid[y] = self._place_activation(y)
+            self.on_grid[y].uses = None
+
+    def _place_activation(self, x: ir.Value) -> Placement:
+        asked = self.plan.asked_of(dataflow.neighbours_of(x) if self.plan.settings else ())
+        given = asked.activation_bits or self.options.activation_bits
+        symmetric = self.options.symmetric if asked.symmetric is None else asked.symmetric
+        grid = FLOAT8 if self.options.float8 else Grid(given or DEFAULT_BITS, False, symmetric, "onnx")
+        placement = Placement(f"{x.name}/act_quant", x, grid, [], fixed_range=self._known_range(x, grid))
+        mixes_widths = 16 in self.target.activation_bits and self.target.style != "groups"
+        placement.width_is_free = given is None and mixes_widths and not self.options.float8
+        if x in self.interface and grid.num_bits < _INTERFACE_BITS and asked.activation_bits is None:
+            placement.grid = replace(grid, num_bits=_INTERFACE_BITS)
+            placement.note = "the model's inputs and outputs keep 8 bits"
+        return self.plan.add(placement)
+
+    def _known_range(self, x: ir.Value, grid: Grid) -> tuple[float, float] | None:
+        known = dataflow.known_range(x)
+        if known is None or not self.target.binary_fixed_ranges:
+            return known
+        low, high = known
+        top = high - (high - (-high if grid.signed else low)) / (1 << grid.num_bits)
+        return (-top if grid.signed else low), top
+
+    def weight(self, layer: ir.Node, weight: Weight, x: Grid | None) -> Placement:
+        """`x` is the grid of the layer's input. A shared weight takes the strictest demands of its layers."""
+        placement = self.plan.placements.get(weight.value) or self._place_weight(weight)
+        if is_op(layer, *self.target.unsigned_weights):
+            placement.grid, placement.axis = Grid(placement.grid.num_bits, rounding="onnx"), None
+        if placement.axis != weight.axis:
+            placement.axis = None
+        if placement.axis is None or not (is_op(layer, "Gemm", "MatMul") and weight.reader is layer):
+            placement.block_size = None
+        shape = array_of(weight.value).shape
+        if self.target.saturates and can_saturate(layer, shape, placement.grid.num_bits, x):
+            placement.grid = replace(placement.grid, num_bits=SAFE_WEIGHT_BITS)
+            placement.note = "8 bits could saturate on x86 without VNNI"
+        return _read_by(placement, weight.reader, weight.reader_input)
+
+    def _place_weight(self, weight: Weight) -> Placement:
+        asked = self.plan.asked_of(dataflow.readers_of_weight(weight.value))
+        given = asked.weight_bits or self.options.weight_bits
+        grid = FLOAT8 if self.options.float8 else Grid(given or DEFAULT_BITS, True, True, "onnx")
+        placement = Placement(f"{weight.value.name}/weights_quant", weight.value, grid, [], is_weight=True)
+        placement.axis = None if asked.per_channel is False else weight.axis
+        size, shape = self.options.block_size, weight.value.shape
+        if size is not None and shape is not None and weight.axis is not None and len(shape) == 2:
+            if self.target.style == "onnxruntime" or shape.numpy()[1 - weight.axis] % size == 0:
+                placement.block_size = size
+            else:
+                placement.note = f"its inputs do not divide into blocks of {size}"
+        placement.width_is_free = given is None and not self.options.float8 and 4 in self.target.weight_bits
+        return self.plan.add(placement)
+
+    def constant(self, node: ir.Node, index: int, grid: Grid) -> Placement:
+        """Let an operator that is no layer read a stored tensor as integers."""
+        x = input_of(node, index)
+        new = Placement(f"{x.name}/weights_quant", x, grid, [], is_weight=True)
+        return _read_by(self.plan.placements.get(x) or self.plan.add(new), node, index)
+
+    def bias(self, layer: ir.Node, x: Placement | None, weight: Placement) -> None:
+        """The integer kernel adds the bias to its accumulator unscaled."""
+        bias = optional_input(layer, BIAS)
+        if x is None or bias is None or not is_learned(bias) or rank_of(bias) != 1:
+            return
+        # The channels of a grouped ConvTranspose share their weights' scales.
+        weight_shape = weight.tensor.shape or ()
+        if weight.axis is None or (bias.shape is not None and bias.shape[0] == weight_shape[weight.axis]):
+            self.plan.biases.append(DerivedBias(layer, x, weight))
+
+
+def _read_by(placement: Placement, node: ir.Node, index: int) -> Placement:
+    assert placement.uses is not None
+    placement.uses.append((node, index))
+    return placement

@@ -1,0 +1,189 @@
+"""Which tensors a deployment target wants rounded, operator by operator.
+
+Layers read integers. A tensor is rounded for all its readers only where an integer kernel writes it, so masks,
+normalizations and shape arithmetic never meet a quantizer.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from quantize.graph import dataflow
+from quantize.planning.plan import Plan, is_fake_quantizer
+from quantize.planning.planner import Planner
+from quantize.targets.options import DEFAULT_BITS
+from quantize.targets.saturation import ANY_BYTES
+from quantize.targets.target import Target
+from rewrites.builder import DOMAIN
+from rewrites.layers import LINEAR_OPS, is_learned, weights_of
+from rewrites.topology import only_reader
+from rewrites.values import input_of, is_float, is_op
+
+
+def _layer(planner: Planner, node: ir.Node) -> None:
+    weights = weights_of(node)
+    if not weights:
+        return _product_of_activations(planner, node)
+    x = planner.activation(node, 1 - weights[0].layer_input)
+    weight = planner.weight(node, weights[0], ANY_BYTES if x is None else x.grid)
+    if is_op(node, *planner.target.integer_biases) and weights[0].layer_input == 1:
+        planner.bias(node, x, weight)
+    if planner.target.style == "groups" and weights[0].reader is not node and weight.axis is None:
+        planner.plan.sharing[weights[0].reader] = weight
+    _output_of_layer(planner, node)
+
+
+def _output_of_layer(planner: Planner, node: ir.Node) -> None:
+    # A runtime that moves pairs about has kernels that write floats too.
+    needed = planner.target.style != "pairs" or planner.wants_integers_from(node)
+    if is_op(node, *planner.target.integer_outputs) and needed and node.outputs[0] not in planner.residuals:
+        _output(planner, node)
+
+
+def _output(planner: Planner, node: ir.Node) -> None:
+    """The export rounds a Concat's inputs where it must share their grid, so they need none of their own."""
+    reader = only_reader(dataflow.after_clamps(node.outputs[0]))
+    if reader is None or not _rounds_its_inputs(planner, reader):
+        planner.output(node)
+
+
+def _rounds_its_inputs(planner: Planner, node: ir.Node) -> bool:
+    shares = planner.target.shares_concat_grids and is_op(node, "Concat")
+    return shares and node not in planner.plan.excluded and planner.wants_integers_from(node)
+
+
+def _product_of_activations(planner: Planner, node: ir.Node) -> None:
+    left_float = planner.plan.left_float
+    if is_fake_quantizer(dataflow.origin_of(input_of(node, 1))):
+        planner.activation(node, 0)
+    elif node in planner.attention:
+        left_float[node] = "attention weights are too small for an 8-bit grid"
+    elif not is_op(node, "MatMul", "Gemm"):
+        left_float[node] = "its weight is computed at run time"
+    elif not all(input_of(node, index).dtype == ir.DataType.FLOAT for index in (0, 1)):
+        left_float[node] = "its inputs are not known to be float32"
+    elif planner.target.style == "groups" and (planner.options.activation_bits or 0) > DEFAULT_BITS:
+        left_float[node] = "there is no kernel for a product of two 16-bit tensors"
+    else:
+        planner.activation(node, 0)
+        planner.activation(node, 1)
+    if node not in left_float:
+        _output_of_layer(planner, node)
+
+
+def _has_integer_inputs(planner: Planner, node: ir.Node) -> bool:
+    inputs = dataflow.data_inputs(node)
+    takes_constants = planner.target.style == "groups" and any(x in planner.on_grid for x in inputs)
+    return all(x in planner.on_grid or (takes_constants and is_learned(x)) for x in inputs)
+
+
+def _bridge(planner: Planner, node: ir.Node) -> None:
+    if _rounds_its_inputs(planner, node):
+        _output(planner, node)
+    elif _has_integer_inputs(planner, node) and planner.wants_integers_from(node):
+        inputs = dataflow.data_inputs(node)
+        source = next(planner.on_grid[x] for x in inputs if x in planner.on_grid)
+        for index, x in enumerate(inputs):
+            if x in planner.on_grid:
+                continue
+            if is_op(node, "LayerNormalization"):
+                planner.bias(node, source, planner.constant(node, index, replace(source.grid, num_bits=8)))
+            else:
+                planner.constant(node, index, source.grid)
+        _output(planner, node)
+
+
+def _residual(planner: Planner, node: ir.Node) -> None:
+    """The layer's output stays as it is, so that the layer, the Add and the activation after it fuse."""
+    planner.activation(node, int(node.inputs[0] in planner.residuals))
+    planner.plan.fused.add(node)
+    if is_op(node, *planner.target.integer_ops) and planner.wants_integers_from(node):
+        _output(planner, node)
+
+
+def _move(planner: Planner, node: ir.Node) -> None:
+    source = planner.on_grid.get(input_of(node, 0))
+    if source is not None and planner.wants_integers_from(node):
+        planner.plan.sharing[node] = source
+        planner.on_grid.update((y, source) for y in node.outputs if y.dtype is None or is_float(y))
+
+
+def _weights_only(planner: Planner, node: ir.Node) -> None:
+    for weight in weights_of(node):
+        planner.weight(node, weight, None)
+    if planner.options.block_size is not None:
+        return
+    if node.graph is not planner.plan.graph:
+        planner.plan.left_float[node] = "inside If, Loop or Scan only the weights are integers"
+    elif not is_op(node, "Gather"):
+        planner.plan.left_float[node] = "it has no integer kernel, so only its weights are integers"
+    elif planner.target.style == "groups":
+        _look_up(planner, node)
+
+
+def _float_weights(planner: Planner, node: ir.Node) -> None:
+    planner.plan.left_float[node] = f"{planner.target.name} cannot load its weights as integers"
+
+
+def _look_up(planner: Planner, node: ir.Node) -> None:
+    """Rows keep their table's grid, unless the activations have another width."""
+    table = planner.plan.placements[input_of(node, 0)]
+    if table.axis is None and table.grid.num_bits == (planner.options.activation_bits or DEFAULT_BITS):
+        planner.plan.sharing[node] = planner.on_grid[node.outputs[0]] = table
+    else:
+        planner.output(node)
+
+
+def _rule_for(planner: Planner, node: ir.Node) -> Callable[[Planner, ir.Node], None] | None:
+    reads_activations = node.graph is planner.plan.graph and planner.options.block_size is None
+    if is_op(node, *planner.target.float_weights) and weights_of(node):
+        return _float_weights
+    if reads_activations and is_op(node, *planner.target.layers):
+        return _layer
+    if weights_of(node):
+        return _weights_only
+    if reads_activations and not planner.residuals.isdisjoint(node.inputs):
+        return _residual
+    if not reads_activations or not planner.can_stay_integer(node):
+        return None
+    # 0 lies on every grid, so a Relu leaves its input's values there. But no runtime moves a pair past one.
+    if dataflow.only_moves_values(node) or (is_op(node, "Relu") and planner.target.style != "pairs"):
+        return _move
+    return _bridge if is_op(node, *planner.target.integer_ops) else None
+
+
+def place(plan: Plan, target: Target) -> None:
+    planner = Planner(plan, target)
+    for node in plan.graph.all_nodes():
+        if node not in plan.excluded and (rule := _rule_for(planner, node)) is not None:
+            rule(planner, node)
+    if plan.options.block_size is not None:
+        return
+    for node in plan.graph:
+        if node not in plan.excluded and (reason := _reason_for_float(planner, node)):
+            plan.left_float.setdefault(node, reason)
+
+
+def _reason_for_float(planner: Planner, node: ir.Node) -> str | None:
+    """Why a node that no rule took computes in float. None if it does not, or computes nothing."""
+    if node.domain not in ("", DOMAIN):
+        return "onnx-qat has no rule for its domain"
+    y = dataflow.after_clamps(node.outputs[0])
+    if node.domain or not is_float(y) or dataflow.only_moves_values(node) or is_op(node, *LINEAR_OPS):
+        return None
+    reader = only_reader(y)
+    if (
+        node in planner.plan.sharing
+        or node in planner.plan.fused
+        or (reader and _rounds_its_inputs(planner, reader))
+    ):
+        return None
+    rounded = y in planner.plan.placements
+    if dataflow.clamp_bounds(node):
+        return None if rounded else "no layer reads its result"
+    if not planner.can_stay_integer(node):
+        return "it has no integer kernel"
+    if not _has_integer_inputs(planner, node) and not _rounds_its_inputs(planner, node):
+        return "an input of it is float"
+    return None if rounded else "no layer reads its result"

@@ -1,0 +1,75 @@
+"""Which nodes the user's scope, skip patterns and rules pick. One that picks nothing is an error."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from fnmatch import fnmatchcase
+
+import onnx_ir as ir
+
+from quantize.targets.options import LayerSettings, RewriteOptions, Rule
+from rewrites.errors import QuantizeError, suggest
+from rewrites.layers import weights_of
+from rewrites.passes.fold_batch_norm import FOLDED
+
+
+class Selector:
+    def __init__(self, graph: ir.Graph) -> None:
+        self._nodes = list(graph.all_nodes())
+        self._by_label: dict[str, list[ir.Node]] = {}
+
+    def _labelled(self) -> dict[str, list[ir.Node]]:
+        """A node answers to its name, its op type, and the names of its first output and of its weights."""
+        if not self._by_label:
+            for node in self._nodes:
+                weights = [(weight.value.name or "").removesuffix(FOLDED) for weight in weights_of(node)]
+                for label in (node.name, node.op_type, node.outputs[0].name, *weights):
+                    self._by_label.setdefault(label or "", []).append(node)
+        return self._by_label
+
+    def matching(self, pattern: str) -> list[ir.Node]:
+        """A name that exists is taken literally, even if it holds brackets or stars."""
+        labels = self._labelled()
+        found = labels.get(pattern) or [
+            n for label in labels if fnmatchcase(label, pattern) for n in labels[label]
+        ]
+        if not found:
+            raise QuantizeError(f"the pattern '{pattern}' matches no node; {suggest(pattern, labels)}")
+        return found
+
+    def picked_by(self, rule: Rule) -> list[ir.Node]:
+        nodes = self._nodes if rule.match is None else self.matching(rule.match)
+        # TensorFlow names the first MatMul "MatMul", and a rule for it does not mean the others.
+        nodes = [node for node in nodes if node.name == rule.match] or nodes
+        if rule.op_type is None:
+            return nodes
+        found = [node for node in nodes if node.op_type.lower() == rule.op_type.strip().lower()]
+        if not found:
+            among = "" if rule.match is None else f" that matches '{rule.match}'"
+            known = sorted({node.op_type for node in nodes})
+            raise QuantizeError(
+                f"no node{among} has the op type '{rule.op_type}'; {suggest(rule.op_type, known)}"
+            )
+        return found
+
+    def outside(self, scope: str | None) -> Sequence[ir.Node]:
+        if not scope:
+            return []
+        # PyTorch's exporter starts every name with a slash.
+        prefix = scope.strip("/") + "/"
+        outside = [node for node in self._nodes if not f"{node.name}/".lstrip("/").startswith(prefix)]
+        if len(outside) == len(self._nodes):
+            scopes = {(node.name or "").rpartition("/")[0] for node in self._nodes} - {""}
+            raise QuantizeError(f"no node is in the scope '{scope}'; {suggest(scope, sorted(scopes))}")
+        return outside
+
+    def settings(self, options: RewriteOptions) -> dict[ir.Node, LayerSettings]:
+        """What the rules, and then the skip patterns, say about each node that they pick."""
+        settings: dict[ir.Node, LayerSettings] = {}
+        for rule in (
+            *options.rules,
+            *(Rule(pattern, None, LayerSettings(skip=True)) for pattern in options.skip),
+        ):
+            given = {key: value for key, value in asdict(rule.settings).items() if value is not None}
+            for node in self.picked_by(rule):
+                settings[node] = replace(settings.get(node, LayerSettings()), **given)
+        return settings

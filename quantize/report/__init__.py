@@ -1,0 +1,1 @@
+"""Internal: the summaries and the HTML page."""

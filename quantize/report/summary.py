@@ -1,0 +1,183 @@
+"""What the commands have to say, as data that prints as text or as JSON."""
+
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Protocol
+
+from quantize.calibration.options import CalibrationReport
+from quantize.metrics.comparison import Comparison
+from quantize.planning.plan import Placement, Plan
+from quantize.training.options import TrainReport
+from rewrites.errors import first_few
+from rewrites.layers import BIAS
+from rewrites.values import input_of, name_of
+
+
+@dataclass(frozen=True)
+class PlanRow:
+    """A tensor and its grid: its own, a fixed one, one shared with another tensor, or one derived from two."""
+
+    tensor: str
+    role: str
+    grid: str
+    bits: int
+    symmetric: bool
+    axis: int | None
+    readers: list[str]
+    note: str
+
+
+def plan_rows(plan: Plan) -> list[PlanRow]:
+    def row(name: str, placement: Placement, grid: str, readers: list[str], note: str) -> PlanRow:
+        role = "weight" if placement.is_weight else "activation"
+        return PlanRow(
+            name, role, grid, placement.grid.num_bits, placement.grid.symmetric, placement.axis, readers, note
+        )
+
+    position = {node: index for index, node in enumerate(plan.graph.all_nodes())}
+    rows = []
+    for x, each in plan.placements.items():
+        readers = [node for node, _ in (x.uses() if each.uses is None else each.uses)]
+        grid, note = (
+            ("own", each.note) if each.fixed_range is None else ("fixed", f"range {list(each.fixed_range)}")
+        )
+        place = min((position[node] for node in readers), default=len(position))
+        rows.append((place, row(name_of(x), each, grid, [node.name or "" for node in readers], note)))
+    for node, source in plan.sharing.items():
+        for y in node.outputs:
+            readers = list(y.consumers())
+            shared = row(
+                name_of(y),
+                source,
+                "shared",
+                [each.name or "" for each in readers],
+                f"with {source.tensor.name}",
+            )
+            rows.append((position[node], shared))
+    for bias in plan.biases:
+        name, note = name_of(input_of(bias.layer, BIAS)), "input scale x weight scale"
+        derived = PlanRow(
+            name,
+            "bias",
+            "derived",
+            32,
+            True,
+            None if bias.weight.axis is None else 0,
+            [bias.layer.name or ""],
+            note,
+        )
+        rows.append((position[bias.layer], derived))
+    return [each for _, each in sorted(rows, key=lambda pair: pair[0])]
+
+
+class Findings(Protocol):
+    """What a command found out about a file, beside the summary's own fields."""
+
+    def as_json(self) -> dict[str, Any]: ...
+
+    def as_lines(self) -> list[tuple[str, str]]: ...
+
+
+@dataclass
+class Summary:
+    output: str | None = None
+    target: str | None = None
+    float_bytes: int | None = None
+    output_bytes: int | None = None
+    quantizers: int | None = None
+    calibration: CalibrationReport | None = None
+    training: TrainReport | None = None
+    comparison: Comparison | None = None
+    # Whether the comparison's samples were kept out of training, were used by it, or were given for comparing.
+    measured_on: str | None = None
+    # Whether what the keys call float is a model that came quantized.
+    quantized_input: bool | None = None
+    left_float: dict[str, str] = field(default_factory=dict)
+    plan: list[PlanRow] | None = None
+    ranks: int = 1
+    findings: Findings | None = None
+    # The process ends with this, once the summary is printed.
+    exit_status: int = 0
+
+    def as_json(self) -> dict[str, Any]:
+        fields = asdict(replace(self, findings=None))
+        del fields["exit_status"]
+        training = fields.pop("training") or {"steps": 0, "trained_parameters": 0, "resumed_from": 0}
+        calibration, comparison = fields.pop("calibration") or {}, fields.pop("comparison") or {}
+        known = {key: value for key, value in fields.items() if value is not None}
+        findings = {} if self.findings is None else self.findings.as_json()
+        return known | calibration | training | comparison | findings
+
+    def as_lines(self) -> list[tuple[str, str]]:
+        """Pairs of a heading and a text."""
+        lines, reference = [], "the input" if self.quantized_input else "float"
+        if self.output is not None:
+            lines.append(("Wrote", self.output))
+        if self.output_bytes is not None:
+            was = f", {self.output_bytes / self.float_bytes:.0%} of {reference}" if self.float_bytes else ""
+            lines.append(("Size", _size(self.output_bytes) + was))
+        if self.quantizers is not None:
+            lines.append(
+                ("Quantizers", f"{self.quantizers}" + (f", for {self.target}" if self.target else ""))
+            )
+        if self.calibration is not None:
+            lines += _calibration_lines(self.calibration)
+        if self.training is not None:
+            lines += _training_lines(self.training)
+        if self.ranks > 1:
+            sent = f", each adding {_size(self.training.bytes_per_step)} to a step" if self.training else ""
+            lines.append(("Ranks", f"{self.ranks}{sent}"))
+        if self.comparison is not None:
+            lines += _comparison_lines(self.comparison, self.measured_on, reference)
+        by_reason = defaultdict(list)
+        for node, reason in self.left_float.items():
+            by_reason[reason].append(node)
+        lines += [("Left float", f"{first_few(nodes)}: {reason}") for reason, nodes in by_reason.items()]
+        return lines if self.findings is None else lines + self.findings.as_lines()
+
+
+def _calibration_lines(report: CalibrationReport) -> list[tuple[str, str]]:
+    counts = {"samples": report.calibration_samples, "activations equalized": len(report.equalized)}
+    counts |= {"layers corrected": len(report.compensated)}
+    lines = [("Calibration", ", ".join(f"{count} {what}" for what, count in counts.items() if count))]
+    if report.narrowed:
+        lines.append(("4-bit weights", first_few(report.narrowed)))
+    if report.widened:
+        lines.append(("Widened", f"{first_few(report.widened)}: at 8 bits they caused most of the error"))
+    return lines
+
+
+def _training_lines(report: TrainReport) -> list[tuple[str, str]]:
+    lines = [
+        (
+            "Training",
+            f"{report.steps} steps on {report.trained_parameters:,} parameters, loss '{report.loss}'",
+        ),
+        ("", report.verdict()),
+    ]
+    if report.stopped_early:
+        lines.append(("", "stopped early, as validation found no better state"))
+    if report.resumed_from:
+        lines.append(("Resumed", f"from step {report.resumed_from}"))
+    if report.frozen:
+        lines.append(("Frozen", f"{first_few(report.frozen)}: no gradient reaches them"))
+    return lines
+
+
+def _comparison_lines(
+    comparison: Comparison, measured_on: str | None, reference: str
+) -> list[tuple[str, str]]:
+    lines = [("Measured on", " ".join(filter(None, (str(comparison.samples), measured_on, "samples"))))]
+    if comparison.agreement is not None:
+        lines.append(("Agreement", f"{comparison.agreement:.2%} with {reference}"))
+    if comparison.accuracy is not None:
+        lines.append(
+            ("Accuracy", f"{comparison.accuracy:.2%} ({reference}: {comparison.float_accuracy:.2%})")
+        )
+    for name, decibels in comparison.sqnr_db.items():
+        lines.append(("SQNR", f"{name}: " + ("not finite" if decibels is None else f"{decibels:.1f} dB")))
+    return lines
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"

@@ -1,0 +1,1 @@
+"""Internal: running graphs, on a device and across ranks."""

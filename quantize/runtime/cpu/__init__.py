@@ -1,0 +1,1 @@
+"""Internal: lowers graphs to our CPU kernels. Only sessions see the result, never a saved file."""

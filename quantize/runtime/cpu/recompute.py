@@ -1,0 +1,68 @@
+"""Trades a pass over memory for the memory itself.
+
+The backward pass reads both a quantizer's input and its output. The output follows from the input and the
+range, so it need not be kept.
+"""
+
+import math
+from collections.abc import Collection, Iterable
+
+import onnx_ir as ir
+
+from quantize.operators.grid import Grid
+from quantize.operators.quantizers import MAX, MIN
+from rewrites.builder import DOMAIN, Builder
+from rewrites.topology import nodes_behind
+from rewrites.values import attribute, static_shape
+
+# Below this the tensors stay in the caches, where a second pass would cost more than it saves.
+LEAST_SAVING_BYTES = 128 << 20
+
+
+def quantize_again(op: Builder, forward: Collection[ir.Node], gradients: Iterable[ir.Value]) -> None:
+    """Let the nodes that are not in `forward` read a second quantizer, which runs just before they do."""
+    live = nodes_behind(gradients)
+    backward = [node for node in op.graph if node in live and node not in forward]
+    sources = {x.producer() for node in backward for x in node.inputs if x is not None and x.index() == 0}
+    quantizers = [
+        node
+        for node in forward
+        if node in sources
+        and node.domain == DOMAIN
+        and node.op_type in ("LastValueQuantize", "MovingAvgQuantize")
+    ]
+    if sum(4 * math.prod(static_shape(node.outputs[0]) or ()) for node in quantizers) < LEAST_SAVING_BYTES:
+        return
+    outputs = {node.outputs[0]: node for node in quantizers}
+    again: dict[ir.Value, ir.Value] = {}
+    latest = None
+    for node in backward:
+        for index, x in enumerate(node.inputs):
+            if x in outputs and x not in again and latest is not None:
+                again.update(_repeat(op, outputs[x], after=latest, before=node))
+            if x in again:
+                node.replace_input_with(index, again[x])
+        # Another reader of its result would keep an activation from being fused into it.
+        if node.domain == DOMAIN and node.op_type == "FakeQuantizeGrad":
+            latest = node.inputs[0]
+
+
+def _repeat(op: Builder, quantizer: ir.Node, after: ir.Value, before: ir.Node) -> dict[ir.Value, ir.Value]:
+    """The copy's output and range, by those of the quantizer.
+
+    The quantizer's gradient then reads the copy's range, so no update of a weight can come before the copy.
+    """
+    low, high = quantizer.outputs[MIN], quantizer.outputs[MAX]
+    # Only a dependency keeps onnxruntime from running the copy early.
+    delay = op.custom("After", after, low, like=[low])
+    copy = op.custom(
+        "LastValueQuantize",
+        *(quantizer.inputs[0], delay.outputs[0], high),
+        like=quantizer.outputs[: MAX + 1],
+        is_training=0,
+        per_channel=attribute(quantizer, "per_channel"),
+        axis=attribute(quantizer, "axis"),
+        **Grid.of(quantizer).attributes(),
+    )
+    op.graph.insert_before(before, [delay, copy])
+    return dict(zip(quantizer.outputs, copy.outputs, strict=False))

@@ -1,0 +1,163 @@
+"""Ranks that talk over MPI.
+
+Before each exchange they check in: each says what it is about to do, or that it has failed. A failure thus
+reaches the others wherever they wait, and all leave in good order.
+"""
+
+import contextlib
+import os
+import platform
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+import numpy as np
+
+from quantize.runtime.ranks import ALONE, Ranks
+from rewrites.errors import QuantizeError
+from rewrites.values import Array
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+Communicator: TypeAlias = "MPI.Intracomm"
+_T = TypeVar("_T")
+
+# What a rank says as it checks in. Before a sum, it gives the number of bytes.
+_FAILED, _GATHERING, _BROADCASTING, _LEAVING = -1, -2, -3, -4
+# MPI waits by spinning, which would take the core from a rank that has work. Ours sleep after a moment.
+_SPIN_SECONDS, _LONGEST_NAP_SECONDS = 0.001, 0.02
+# MPI's own buffer then stays in the cache: a sum of 47 MB took a third of the time that it took in one piece.
+_NUMBERS_AT_ONCE = 1 << 20
+# By launcher: MPICH and its relatives, Open MPI, and Slurm with PMIx.
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_LOCAL_RANK_VARIABLES = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "PMI_RANK", "PMIX_RANK")
+
+
+class MpiRanks(Ranks):
+    def __init__(self, communicator: Communicator) -> None:
+        self.rank, self.size = communicator.rank, communicator.size
+        self._communicator = communicator
+        self._talking = self._failure_is_known = False
+        self._depth = 0
+
+    def gather(self, item: _T) -> list[_T]:
+        with self._exchange(_GATHERING):
+            return self._communicator.allgather(item)
+
+    def broadcast(self, item: _T) -> _T:
+        from mpi4py.util import pkl5  # It has no limit of 2 GB.
+
+        with self._exchange(_BROADCASTING):
+            received: _T = pkl5.Intracomm(self._communicator).bcast(item if self.leads else None)
+        return item if self.leads else received
+
+    def add_up(self, array: Array) -> None:
+        from mpi4py import MPI
+
+        assert array.flags.c_contiguous
+        with self._exchange(array.nbytes):
+            for start in range(0, array.size, _NUMBERS_AT_ONCE):
+                self._communicator.Allreduce(MPI.IN_PLACE, array.ravel()[start : start + _NUMBERS_AT_ONCE])
+
+    def threads(self, wanted: int) -> int:
+        """By default, ranks that may run on the same cores divide them."""
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        place = platform.node(), cores
+        neighbours = self.gather(place).count(place)
+        return wanted or max(len(cores) // neighbours, 1)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        if not self._depth:
+            self._failure_is_known = False
+        self._depth += 1
+        try:
+            yield
+            with self._exchange(_LEAVING):
+                pass
+        except BaseException as error:
+            self._announce(error)
+            raise
+        finally:
+            self._depth -= 1
+
+    def _announce(self, error: BaseException) -> None:
+        if self._failure_is_known:
+            return
+        if not self._talking:
+            try:
+                self._check_in(_FAILED)
+                self._explanations(str(error) if isinstance(error, QuantizeError) else repr(error))
+                return
+            except BaseException as interruption:
+                error = interruption
+        # The others are in the middle of an exchange that this rank will never finish.
+        self._communicator.Abort(130 if isinstance(error, KeyboardInterrupt) else 1)
+
+    @contextlib.contextmanager
+    def _exchange(self, purpose: int) -> Iterator[None]:
+        self._talking = True
+        purposes = self._check_in(purpose)
+        if len(set(purposes)) > 1:
+            failures = self._explanations(None)
+            self._talking = False
+            raise QuantizeError(
+                next(
+                    (f"on rank {rank}: {failure}" for rank, failure in enumerate(failures) if failure),
+                    "the ranks have gone different ways; give all the same release, arguments and kind of processor",
+                )
+            )
+        yield
+        self._talking = False
+
+    def _explanations(self, own: str | None) -> list[str | None]:
+        self._failure_is_known = True
+        return self._communicator.allgather(own)
+
+    def _check_in(self, purpose: int) -> list[int]:
+        own, purposes = np.array([purpose], np.int64), np.empty(self.size, np.int64)
+        request, start = self._communicator.Iallgather(own, purposes), time.monotonic()
+        while not request.Test():
+            if (waited := time.monotonic() - start) > _SPIN_SECONDS:
+                time.sleep(min(waited / 32, _LONGEST_NAP_SECONDS))
+        return list(map(int, purposes))
+
+
+def ranks_of(communicator: "Communicator | None") -> Ranks:
+    if communicator is None:
+        return ALONE
+    if not hasattr(communicator, "Iallgather"):
+        raise QuantizeError(
+            f"the communicator is {communicator!r}; pass one of mpi4py's, such as MPI.COMM_WORLD"
+        )
+    return MpiRanks(communicator) if communicator.size > 1 else ALONE
+
+
+def launched_ranks() -> Ranks:
+    """The processes that a launcher such as mpiexec started together with this one."""
+    # Without PMIx, the tasks of a Slurm step have nothing to do with each other.
+    count = _first_number(_SIZE_VARIABLES if "PMIX_RANK" in os.environ else _SIZE_VARIABLES[:2])
+    if count <= 1:
+        return ALONE
+    about = f"an MPI launcher started {count} ranks, but"
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise QuantizeError(
+            f"{about} mpi4py or its MPI library is missing; run pip install 'onnx-qat[mpi]', or start one process"
+        ) from error
+    if MPI.COMM_WORLD.size != count:
+        raise QuantizeError(
+            f"{about} mpi4py sees {MPI.COMM_WORLD.size}; use the mpiexec of mpi4py's MPI library"
+        )
+    return ranks_of(MPI.COMM_WORLD)
+
+
+def is_first_on_its_machine() -> bool:
+    """It is the one to say so if the ranks cannot find each other."""
+    return _first_number(_LOCAL_RANK_VARIABLES) == 0
+
+
+def _first_number(variables: tuple[str, ...]) -> int:
+    return next((int(text) for name in variables if (text := os.environ.get(name, "")).isdecimal()), 0)

@@ -1,0 +1,51 @@
+"""The processes that share a job. Each must make the same calls, in the same order."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from rewrites.values import Array
+
+_T = TypeVar("_T")
+
+
+class Ranks:
+    """A process on its own. `runtime.mpi` has the version for several."""
+
+    rank, size = 0, 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the rank that reads checkpoints, writes and prints."""
+        return self.rank == 0
+
+    def share_of(self, items: Sequence[_T], unit: int = 1) -> Sequence[_T]:
+        """This rank's stretch of the items, cut at multiples of `unit` if that leaves some for each."""
+        units = -(-len(items) // unit)
+        if units < self.size:
+            units, unit = len(items), 1
+        start, stop = (-(-units * rank // self.size) * unit for rank in (self.rank, self.rank + 1))
+        return items[start:stop]
+
+    def gather(self, item: _T) -> list[_T]:
+        """What each rank passed, in their order."""
+        return [item]
+
+    def broadcast(self, item: _T) -> _T:
+        """What the leader passed."""
+        return item
+
+    def add_up(self, array: Array) -> None:
+        """Overwrite a contiguous array with its sum over the ranks."""
+
+    def threads(self, wanted: int) -> int:
+        """How many threads this rank takes, where 0 stands for one per core."""
+        return wanted
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If one rank raises in here, all do."""
+        yield
+
+
+ALONE = Ranks()

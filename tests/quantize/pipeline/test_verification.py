@@ -1,0 +1,176 @@
+"""What stands between an export and the output, and the warnings that name layers."""
+
+import itertools
+import weakref
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import quantize
+from quantize.cli import writing
+from quantize.cli.arguments import parse_arguments
+from quantize.data import ImageOptions, open_samples
+from quantize.exporting.stage import export_in_place
+from quantize.metrics.comparison import Glimpse
+from quantize.pipeline import export_warnings
+from quantize.pipeline.verification import verified_export
+from quantize.report.summary import Summary
+from quantize.runtime.progress import QUIET
+from rewrites.values import array_of, assign, input_of
+from tests.quantize.diagnosis import by_hand
+from tests.quantize.diagnosis.by_hand import FLOAT, X
+from tests.support import normal, parse, run_plain, sqnr_db
+
+QUANTIZE = "quantize float.onnx --data data.npz -o small.onnx"
+
+
+def faulty_export(graph, format="qdq", factor=2):
+    exported = export_in_place(graph, format)
+    scale = exported.graph.initializers["w2/scale"]
+    assign(scale, array_of(scale) * np.float32(factor))
+    return exported
+
+
+def calibrated(model, data, **settings):
+    graph = quantize.calibrate(quantize.create_training_graph(model, **settings), data, calibrator="minmax")
+    return graph, export_warnings.Evidence(
+        model, open_samples(data, list(graph.graph.inputs), ImageOptions()), threads=1
+    )
+
+
+def write(model, data, **settings):
+    graph, evidence = calibrated(model, data, **settings)
+    writing.write_export(graph, evidence.samples, parse_arguments(QUANTIZE.split()), Summary(), QUIET)
+
+
+def test_an_export_that_is_not_the_simulation_replaces_nothing(given, folder, monkeypatch):
+    given(FLOAT, {"x": X})
+    Path("small.onnx").write_text("what was there")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    monkeypatch.setattr(writing, "export_in_place", faulty_export)
+    with pytest.raises(quantize.QuantizeError, match=r"refused, as the output 'y' differs .*SQNR -?0\.0 dB"):
+        write(FLOAT, {"x": X})
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_the_float_weights_are_gone_while_the_export_is_measured(given, monkeypatch):
+    given(FLOAT, {"x": X})
+    graph, evidence = calibrated(FLOAT, {"x": X}, weight_bits=4)
+    weight, seen = weakref.ref(graph.graph.initializers["w1"].const_value), []
+    monkeypatch.setattr(writing, "check_file", lambda _: seen.append(weight()))
+    writing.write_export(graph, evidence.samples, parse_arguments(QUANTIZE.split()), Summary(), QUIET)
+    assert seen == [None]
+
+
+def test_the_function_refuses_a_gross_mismatch_and_warns_of_a_lesser_one(caplog):
+    graph, evidence = calibrated(FLOAT, {"x": X})
+    verified_export(graph.clone(), export_in_place, evidence)
+    assert not caplog.messages
+    verified_export(graph.clone(), partial(faulty_export, factor=1.07), evidence)
+    assert "differs from the simulation" in caplog.text
+    with pytest.raises(quantize.QuantizeError, match="refused"):
+        verified_export(graph, faulty_export, evidence)
+
+
+def test_a_quantized_input_may_differ_from_its_simulation_by_the_noise_of_its_grids(caplog):
+    """Its original is no yardstick, as that equals the simulation."""
+    original = by_hand.quantized(hidden_step=np.float32(0.5))
+    graph, evidence = calibrated(original, {"x": X / 3})
+
+    def export(graph, factor):
+        exported = export_in_place(graph)
+        scale = input_of(exported.graph[-1], 1).producer().inputs[1]
+        assign(scale, array_of(scale) * np.float32(factor))
+        return exported
+
+    verified_export(graph.clone(), partial(export, factor=1.15), evidence)
+    assert "simulation" not in caplog.text
+    with pytest.raises(quantize.QuantizeError, match="refused"):
+        verified_export(graph, partial(export, factor=3), evidence)
+
+
+def test_without_data_a_model_that_does_not_load_gets_a_warning(caplog):
+    def export(graph):
+        exported = export_in_place(graph)
+        exported.opset_imports["elsewhere"] = 1
+        exported.graph[-1].domain = "elsewhere"
+        return exported
+
+    assert isinstance(verified_export(calibrated(FLOAT, {"x": X})[0], export), ir.Model)
+    assert "could not be verified: onnxruntime cannot load" in caplog.text
+
+
+def test_kernels_that_overflow_are_named(given, run, caplog):
+    text = 'g (float[N, 64] x) => (float[N, 4] y) { ["hot"] y = MatMul (x, w) }'
+    data = {"x": 1 - np.abs(normal(0, 16, 64, scale=0.05))}
+    given(model := parse(text, w=np.ones((64, 4))), data)
+    write(model, data, target="ort-cpu-full")
+    (fused,), (plain,) = (run_plain("small.onnx", data, optimize) for optimize in (True, False))
+    overflows = sqnr_db(plain, fused) < 20
+    assert ("the 8-bit weights of 'hot' can overflow" in caplog.text) == overflows
+    assert ("--target ort-cpu" in run("compare float.onnx small.onnx --data data.npz")[1]) == overflows
+
+
+def test_a_ruined_output_names_the_layer(given, run):
+    text = """g (float[N, 500] x) => (float[N, 4] y) {
+        t = Tanh (x) ["sound"] a = MatMul (t, v) p = Softmax (x) ["ruinous"] b = MatMul (p, w) y = Add (a, b) }"""
+    given(
+        parse(text, w=normal(0, 500, 4), v=normal(1, 500, 4, scale=1e-3)),
+        {"x": normal(1, 16, 500, scale=0.1)},
+    )
+    status, _, err = run(f"{QUANTIZE} --activation-bits 4 --calibrator minmax")
+    assert (status, "most damage comes from 'ruinous' (" in err, "sound" in err) == (0, True, False)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Makes the quantized model seem slow in the comparison, and the race take these milliseconds in turn."""
+
+    def clock(*milliseconds):
+        steps = itertools.chain.from_iterable((0, each / 1000) for each in itertools.cycle(milliseconds))
+        ticks = itertools.accumulate(steps)
+        monkeypatch.setattr(export_warnings, "_processor_time", lambda: next(ticks))
+        hint = Glimpse(float_seconds=0.01, seconds=0.02)
+        monkeypatch.setattr(
+            writing, "warn_if_slow", lambda *given: export_warnings.warn_if_slow(*given[:-1], hint)
+        )
+
+    return clock
+
+
+def test_a_slow_file_names_the_layers_without_integer_kernels(given, run, clock):
+    given(FLOAT, {"x": X})
+    assert run(f"{QUANTIZE} --skip first")[::2] == (0, "")
+    written = Path("small.onnx").read_bytes()
+    clock(10, 30)
+    status, _, err = run(f"{QUANTIZE} --skip first")
+    assert (status, Path("small.onnx").read_bytes()) == (0, written)
+    assert "takes 3.0 times as long" in err
+    assert "no integer kernel for 'first';" in err
+
+
+def test_a_slow_file_of_integers_names_its_slowest_layers(given, run, clock):
+    given(FLOAT, {"x": X})
+    clock(10, 30)
+    err = run(QUANTIZE)[2]
+    assert all(part in err for part in ("its slowest layers are", "'first'", "'second'"))
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "flags"),
+    [
+        ((0.01, 0.5), ""),
+        ((10, 30) * 4 + (10, 10), ""),
+        ((10, 30), "--target tensorflow"),
+        ((10, 30), "--target openvino"),
+    ],
+    ids=["tiny", "noise", "tensorflow", "openvino"],
+)
+def test_no_warning_of_speed(given, run, clock, milliseconds, flags):
+    given(FLOAT, {"x": X})
+    clock(*milliseconds)
+    status, _, err = run(f"{QUANTIZE} {flags} --calibrator minmax")
+    assert (status, "as long" in err) == (0, False)
