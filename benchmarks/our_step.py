@@ -9,7 +9,7 @@ import numpy as np
 import quantize
 from benchmarks.turns import serve
 from quantize.data import ImageOptions, open_samples
-from quantize.optim.learning_rates import choose_paces
+from quantize.optim.learning_rates import choose_learning_rates
 from quantize.optim.step import Step
 from quantize.runtime.backend import native_backend
 from quantize.training.objective import BuiltInObjective
@@ -34,8 +34,8 @@ def open_step(graph: Path, data: Path, batch_size: int, threads: int) -> Callabl
     options = TrainOptions(steps=100_000, batch_size=batch_size, loss="distill")
     probes = list(samples.batches(range(len(samples)), batch_size))
     objective = BuiltInObjective(model, samples, probes, options, backend)
-    paces = choose_paces(model.graph, RELATIVE_ERROR, None)
-    step = Step(model, objective, paces, options.fit_settings, backend, probes[0], samples.uniform)
+    rates = choose_learning_rates(model.graph, RELATIVE_ERROR, None)
+    step = Step(model, objective, rates, options.fit_settings, backend, probes[0], samples.uniform)
     order = np.arange(len(samples))
 
     def run() -> float:

@@ -12,7 +12,7 @@ import torch
 from benchmarks.turns import milliseconds, ratio, take_turns, timer
 from quantize.runtime.backend import native_backend
 from rewrites.builder import Builder
-from rewrites.program import Bank
+from rewrites.program import VariableStore
 from rewrites.signatures import complete_nodes
 from rewrites.values import Array, name_of
 
@@ -52,7 +52,9 @@ def against_a_copy(side: int, threads: int, rounds: int) -> None:
     """On a square tensor."""
     torch.set_num_threads(threads)
     noise = np.random.default_rng(0).standard_normal((side, side), np.float32)
-    x, dy, y = Bank(dict.fromkeys(("x", "dy", "y"), noise), in_place=("x", "dy", "y")).current.values()
+    x, dy, y = VariableStore(
+        dict.fromkeys(("x", "dy", "y"), noise), in_place=("x", "dy", "y")
+    ).current.values()
     works = {
         "memcpy": lambda: ctypes.memmove(y.ctypes.data, x.ctypes.data, x.nbytes),
         "threaded copy": lambda: torch.from_numpy(y).copy_(torch.from_numpy(x)),

@@ -18,7 +18,7 @@ from quantize.graph.quantizer import (
     thread_state,
 )
 from quantize.graph.record import MOVING_AVERAGE_VARIABLES, editing_record
-from quantize.operators.grid import Grid, Rounding
+from quantize.operators.grid import Grid, RoundingMode
 from rewrites.builder import Builder
 from rewrites.errors import QuantizeError
 from rewrites.inference import infer_shapes
@@ -35,7 +35,7 @@ def FixedQuantize(
     num_bits: int = 8,
     narrow_range: bool = False,
     symmetric: bool = False,
-    rounding: Rounding = "tensorflow",
+    rounding: RoundingMode = "tensorflow",
 ) -> ir.Value:
     """Fake-quantize to the range [init_min, init_max], which never changes.
 
@@ -64,7 +64,7 @@ def LastValueQuantize(
     symmetric: bool = False,
     *,
     axis: int = -1,
-    rounding: Rounding = "tensorflow",
+    rounding: RoundingMode = "tensorflow",
 ) -> ir.Value:
     """Fake-quantize to the range of the latest input. The arguments are those of `MovingAvgQuantize`."""
     policy = RangePolicy(LAST_VALUE, init_min, init_max, is_training, collection=vars_collection)
@@ -87,7 +87,7 @@ def MovingAvgQuantize(
     symmetric: bool = False,
     *,
     axis: int = -1,
-    rounding: Rounding = "tensorflow",
+    rounding: RoundingMode = "tensorflow",
 ) -> ir.Value:
     """Fake-quantize to a zero-debiased moving average of the inputs' ranges.
 

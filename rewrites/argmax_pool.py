@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from rewrites.builder import Builder, Names
 from rewrites.errors import QuantizeError
-from rewrites.signatures import FLOATS, SIGNATURES, Signature, like_inputs
+from rewrites.signatures import FLOATS, SIGNATURES, OperatorSignature, like_inputs
 from rewrites.values import attribute, input_of, rank_of
 
 FORWARD, GRAD, GRAD_GRAD = "MaxPoolWithArgmax", "MaxPoolGradWithArgmax", "MaxPoolGradGradWithArgmax"
@@ -132,10 +132,10 @@ _ATTRIBUTES = {
 }
 _GRADIENT_INPUTS = {"input": _REALS, "grad": _REALS, "argmax": _INDICES}
 
-SIGNATURES[FORWARD] = Signature(
+SIGNATURES[FORWARD] = OperatorSignature(
     {"input": _REALS}, _pooled, _ATTRIBUTES, _check, opset=_OPSET, lower=_cast_narrow_argmax
 )
-SIGNATURES[GRAD] = Signature(_GRADIENT_INPUTS, like_inputs(0), _ATTRIBUTES, _check, opset=_OPSET)
-SIGNATURES[GRAD_GRAD] = Signature(
+SIGNATURES[GRAD] = OperatorSignature(_GRADIENT_INPUTS, like_inputs(0), _ATTRIBUTES, _check, opset=_OPSET)
+SIGNATURES[GRAD_GRAD] = OperatorSignature(
     _GRADIENT_INPUTS, lambda node: _pooled(node)[:1], _ATTRIBUTES, _check, opset=_OPSET
 )

@@ -67,7 +67,7 @@ class Backend:
         return options
 
 
-class Bank:
+class VariableStore:
     """Variables in two sets of buffers: a run reads one set and writes the other, then they swap.
 
     onnxruntime corrupts results silently if an output shares its buffer with an input. Variables that a kernel
@@ -120,11 +120,11 @@ class Program:
         self,
         model: ir.Model,
         backend: Backend,
-        banks: Sequence[Bank] = (),
+        stores: Sequence[VariableStore] = (),
         updates: Mapping[str, str] | None = None,
     ) -> None:
-        self._banks, self._updates = banks, updates or {}
-        variables = {name for bank in banks for name in bank.current}
+        self._stores, self._updates = stores, updates or {}
+        variables = {name for store in stores for name in store.current}
         large = large_initializers(model.graph)
         # Fed like inputs, large weights are neither serialized nor copied.
         self._weights = {name: tensor.numpy() for name, tensor in large.items() if name not in variables}
@@ -145,7 +145,7 @@ class Program:
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """The outputs that update no variable. Every call must feed the same names."""
-        sides = tuple(bank.side for bank in self._banks)
+        sides = tuple(store.side for store in self._stores)
         with explained("onnxruntime cannot run the model"):
             if sides not in self._bindings:
                 self._bindings[sides] = self._bind_state()
@@ -160,19 +160,19 @@ class Program:
             results = binding.get_outputs_as_ortvaluevector()
             outputs = {name: _to_numpy(ort.OrtValue(results[i])) for i, name in enumerate(self._outputs)}
         if self._updates:
-            self._banks[0].side ^= 1
+            self._stores[0].side ^= 1
         return outputs
 
     def _bind_state(self) -> ort.IOBinding:
         binding = self._session.io_binding()
-        for arrays in (self._weights, *(bank.current for bank in self._banks)):
+        for arrays in (self._weights, *(store.current for store in self._stores)):
             for name in arrays.keys() & self._input_names:
                 binding.bind_ortvalue_input(name, _to_ort(arrays[name]))
         for name in self._outputs:
             binding.bind_output(name)
         for variable, output in self._updates.items():
-            bank = self._banks[0]
-            binding.bind_ortvalue_output(output, _to_ort(bank.sides[bank.side ^ 1][variable]))
+            store = self._stores[0]
+            binding.bind_ortvalue_output(output, _to_ort(store.sides[store.side ^ 1][variable]))
         return binding
 
 

@@ -25,7 +25,7 @@ Templates = Callable[[ir.Node], Sequence[ir.Value | None]]
 
 
 @dataclass(frozen=True)
-class Signature:
+class OperatorSignature:
     # Inputs that allow the same types must have the same type.
     inputs: Mapping[str, Types]
     # For each output, a value of its type and shape.
@@ -43,7 +43,7 @@ class Signature:
     lower: Callable[[ir.Node, Names], None] | None = None
 
 
-SIGNATURES: dict[str, Signature] = {}
+SIGNATURES: dict[str, OperatorSignature] = {}
 
 
 def like_inputs(*indices: int) -> Templates:
@@ -77,7 +77,7 @@ def complete_nodes(model: ir.Model) -> None:
         _check_types(node, signature)
 
 
-def complete_attributes(signature: Signature, given: Mapping[str, Any]) -> list[ir.Attr]:
+def complete_attributes(signature: OperatorSignature, given: Mapping[str, Any]) -> list[ir.Attr]:
     """The given attributes in their proper types, and the defaults of those that are missing or None."""
     for name in given:
         if name not in signature.attributes:
@@ -114,12 +114,12 @@ def _is_int64(value: object) -> bool:
     return isinstance(value, Integral) and -(2**63) <= int(value) < 2**63
 
 
-def _signed_nodes(graph: ir.Graph) -> list[tuple[ir.Node, Signature]]:
+def _signed_nodes(graph: ir.Graph) -> list[tuple[ir.Node, OperatorSignature]]:
     ours = (node for node in graph.all_nodes() if node.domain == DOMAIN)
     return [(node, SIGNATURES[node.op_type]) for node in ours if node.op_type in SIGNATURES]
 
 
-def _check_inputs(node: ir.Node, signature: Signature) -> None:
+def _check_inputs(node: ir.Node, signature: OperatorSignature) -> None:
     names = list(signature.inputs)
     if len(node.inputs) > len(names):
         raise QuantizeError(f"it has {len(node.inputs)} inputs; give it only {names}")
@@ -128,7 +128,7 @@ def _check_inputs(node: ir.Node, signature: Signature) -> None:
             raise QuantizeError(f"the input '{name}' is missing; its inputs are {names}")
 
 
-def _complete_outputs(node: ir.Node, signature: Signature, names: Names) -> None:
+def _complete_outputs(node: ir.Node, signature: OperatorSignature, names: Names) -> None:
     most = len(signature.outputs(node))
     if len(node.outputs) > most:
         raise QuantizeError(f"it has {len(node.outputs)} outputs; give it at most {most}")
@@ -137,7 +137,7 @@ def _complete_outputs(node: ir.Node, signature: Signature, names: Names) -> None
         value.name = value.name or names.fresh(f"{node.name or node.op_type}:{index}")
 
 
-def _declare_outputs(model: ir.Model, signed: list[tuple[ir.Node, Signature]]) -> None:
+def _declare_outputs(model: ir.Model, signed: list[tuple[ir.Node, OperatorSignature]]) -> None:
     """ONNX's inference stops at our nodes, and ours at the standard ones, so the two take turns."""
     pending = signed
     while True:
@@ -166,7 +166,7 @@ def _fill_in(value: ir.Value, template: ir.Value | None) -> None:
         value.shape = template.shape.copy()
 
 
-def _check_types(node: ir.Node, signature: Signature) -> None:
+def _check_types(node: ir.Node, signature: OperatorSignature) -> None:
     chosen: dict[Types, ir.DataType] = {}
     for value, (name, allowed) in zip(node.inputs, signature.inputs.items(), strict=False):
         if value is None or value.dtype is None:

@@ -13,36 +13,36 @@ from quantize.native import library_path
 from quantize.runtime.backend import open_program
 from rewrites.errors import QuantizeError, suggest
 from rewrites.loading import ModelSource
-from rewrites.program import Backend, Bank, Provider
+from rewrites.program import Backend, Provider, VariableStore
 from rewrites.values import Array, array_of, assign, name_of, required_inputs
 
 
 class _Variables(MutableMapping[str, Array]):
-    def __init__(self, bank: Bank) -> None:
-        self._bank = bank
+    def __init__(self, store: VariableStore) -> None:
+        self._store = store
 
     def __getitem__(self, name: str) -> Array:
-        return self._bank.current[name].copy()
+        return self._store.current[name].copy()
 
     def __setitem__(self, name: str, value: npt.ArrayLike) -> None:
-        if name not in self._bank.current:
+        if name not in self._store.current:
             raise QuantizeError(f"there is no variable '{name}'; {suggest(name, self)}")
-        array, shape = np.asarray(value), self._bank.current[name].shape
+        array, shape = np.asarray(value), self._store.current[name].shape
         if array.shape not in (shape, ()):
             raise QuantizeError(f"the variable '{name}' has the shape {list(shape)}, not {list(array.shape)}")
-        self._bank.set(name, array)
+        self._store.set(name, array)
 
     def __delitem__(self, name: str) -> NoReturn:
         raise TypeError("variables cannot be removed")
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._bank.current)
+        return iter(self._store.current)
 
     def __len__(self) -> int:
-        return len(self._bank.current)
+        return len(self._store.current)
 
     def __repr__(self) -> str:
-        return repr(self._bank.current)
+        return repr(self._store.current)
 
 
 class Session:
@@ -70,14 +70,14 @@ class Session:
         graph = self._model.graph
         record = Record.of(graph)
         names = record.collection(GLOBAL_VARIABLES)
-        bank = Bank(
+        store = VariableStore(
             {name: array_of(graph.initializers[name]) for name in names if name in graph.initializers}
         )
         backend = Backend(library_path() if native else None, threads, providers or Backend.providers)
-        self._program = open_program(self._model, backend, [bank], record.updates)
-        self._inputs = {name_of(value): value for value in graph.inputs if value.name not in bank.current}
+        self._program = open_program(self._model, backend, [store], record.updates)
+        self._inputs = {name_of(value): value for value in graph.inputs if value.name not in store.current}
         self._required = [name_of(value) for value in required_inputs(graph)]
-        self.variables: MutableMapping[str, Array] = _Variables(bank)
+        self.variables: MutableMapping[str, Array] = _Variables(store)
 
     def run(self, feeds: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
         """The model's outputs by name. A run that fails leaves the variables as they were."""

@@ -13,7 +13,7 @@ from quantize.exporting.stage import export_in_place
 from quantize.graph.files import finished, open_model
 from quantize.graph.quantizer import quantizers_in
 from quantize.optim.settings import Optimizer, Schedule
-from quantize.pipeline.export_warnings import Evidence
+from quantize.pipeline.export_warnings import FloatReference
 from quantize.pipeline.job import Job, options_among
 from quantize.pipeline.verification import verified_export
 from quantize.planning.plan_file import with_plan_file
@@ -208,8 +208,8 @@ def quantize_model(
         job.train(training, calibration)
     if not ranks.leads:
         return export_in_place(job.model, format)
-    evidence = Evidence(model, job.samples, seed, threads)
-    return verified_export(job.model, partial(export_in_place, format=format), evidence)
+    reference = FloatReference(model, job.samples, seed, threads)
+    return verified_export(job.model, partial(export_in_place, format=format), reference)
 
 
 def export(graph: ModelSource, format: ExportFormat = "qdq") -> ir.Model:

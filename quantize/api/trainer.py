@@ -11,7 +11,7 @@ from quantize.pipeline.job import Job
 from quantize.runtime.mpi import Communicator, ranks_of
 from quantize.training.history import remember_training
 from quantize.training.options import StepResult, TrainOptions
-from quantize.training.run import store
+from quantize.training.run import write_state
 from rewrites.errors import QuantizeError
 from rewrites.loading import ModelSource
 from rewrites.values import required_inputs
@@ -101,6 +101,6 @@ class Trainer:
             report, state = self._run.outcome()
             if not best:
                 report.best_step, state = report.steps, self._run.current()
-            store(model, state)
+            write_state(model, state)
             remember_training(model, report)
             return finished(model)

@@ -13,9 +13,9 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.calibration.gptq import Compensator, round_rows
-from quantize.calibration.layers import Layer, layers_in
+from quantize.calibration.layers import CorrectableLayer, correctable_layers
 from quantize.calibration.moments import Moments, times
-from quantize.calibration.options import ROOMY_BITS
+from quantize.calibration.options import FINE_GRID_BITS
 from quantize.calibration.source import Source
 from quantize.calibration.sweep import Sweep
 from quantize.graph.modes import float_model, leave_training
@@ -39,7 +39,9 @@ _ROWS_AT_ONCE = 1024
 _WIDEST_RUN, _WIDEST_RUN_TO_RECONSTRUCT = 1152, 5120
 
 
-def compensate(model: ir.Model, weights: set[Quantizer], reconstruct: bool, source: Source) -> list[Layer]:
+def correct_layers(
+    model: ir.Model, weights: set[Quantizer], reconstruct: bool, source: Source
+) -> list[CorrectableLayer]:
     """Correct the layers of these weights in place. Returns them. Those with compensated rounding need freezing."""
     shipped = model.clone()
     leave_training(shipped.graph)
@@ -48,7 +50,7 @@ def compensate(model: ir.Model, weights: set[Quantizer], reconstruct: bool, sour
         {node.name: input_of(node, 0) for node in each.graph if is_op(node, *LINEAR_OPS)}
         for each in (exact, shipped)
     ]
-    layers = [layer for layer in layers_in(model.graph) if layer.weight in weights]
+    layers = [layer for layer in correctable_layers(model.graph) if layer.weight in weights]
     layers = [layer for layer in layers if layer.bias is not None or changes_rounding(layer, reconstruct)]
     ranks, own = source.ranks, source.share()
     masks = [{name: x for name, x in batch.inputs.items() if name == PADDING_MASK} for batch in own.batches()]
@@ -84,15 +86,15 @@ def compensate(model: ir.Model, weights: set[Quantizer], reconstruct: bool, sour
     return done
 
 
-def changes_rounding(layer: Layer, reconstruct: bool) -> bool:
+def changes_rounding(layer: CorrectableLayer, reconstruct: bool) -> bool:
     """Neighbouring pixels are so alike that a convolution gains at any width."""
     if not layer.weight.grid.signed or layer.weight.grid.is_float8 or layer.weight.axis is None:
         return False
-    return reconstruct or layer.is_conv or layer.weight.grid.num_bits < ROOMY_BITS
+    return reconstruct or layer.is_conv or layer.weight.grid.num_bits < FINE_GRID_BITS
 
 
 def _gather(
-    layer: Layer,
+    layer: CorrectableLayer,
     batches: Iterable[tuple[Array, Array, dict[str, Array]]],
     count: int,
     reconstruct: bool,
@@ -107,7 +109,7 @@ def _gather(
     runs = [slice(start, start + length) for start in range(0, width, length)]
     rounds = changes_rounding(layer, reconstruct)
     # On a fine grid there is so little to fit that a new fit mostly learns the samples.
-    refits = rounds and len(runs) == 1 and layer.weight.grid.num_bits < ROOMY_BITS
+    refits = rounds and len(runs) == 1 and layer.weight.grid.num_bits < FINE_GRID_BITS
     moments = Moments(matrices.reshape(groups, outputs, width), runs if rounds else [], refits)
     quota = math.ceil(max(_ROWS, _ROWS_PER_INPUT * length) / count)
     waiting: list[list[Array]] = []
@@ -131,7 +133,9 @@ def _gather(
     return moments
 
 
-def _shared_corrections(layer: Layer, moments: Moments, ranks: Ranks) -> list[tuple[ir.Value, Array]]:
+def _shared_corrections(
+    layer: CorrectableLayer, moments: Moments, ranks: Ranks
+) -> list[tuple[ir.Value, Array]]:
     """The leader's. Another processor could round a sum differently, and with it a weight."""
     found = [(name_of(value), array) for value, array in _corrections(layer, moments)] if ranks.leads else []
     graph = layer.node.graph
@@ -139,7 +143,7 @@ def _shared_corrections(layer: Layer, moments: Moments, ranks: Ranks) -> list[tu
     return [(graph.initializers[name], array) for name, array in ranks.broadcast(found)]
 
 
-def _corrections(layer: Layer, moments: Moments) -> Iterator[tuple[ir.Value, Array]]:
+def _corrections(layer: CorrectableLayer, moments: Moments) -> Iterator[tuple[ir.Value, Array]]:
     grid, weights = layer.weight.grid, moments.weights
     low, high = layer.weight.stored_range()
     if moments.runs:
@@ -151,11 +155,13 @@ def _corrections(layer: Layer, moments: Moments) -> Iterator[tuple[ir.Value, Arr
         low, high = (end.reshape(*weights.shape[:2], -1) if end.ndim else end for end in (low, high))
         if layer.block_size is not None:
             low, high = (end[..., np.arange(weights.shape[2]) // layer.block_size] for end in (low, high))
-        error = moments.mean_exact_output - times(grid.snap(NUMPY, weights, low, high), moments.mean_input)
+        error = moments.mean_exact_output - times(
+            grid.fake_quantize(NUMPY, weights, low, high), moments.mean_input
+        )
         yield layer.bias, array_of(layer.bias) + error.ravel()
 
 
-def _round(layer: Layer, moments: Moments) -> tuple[Array, Array]:
+def _round(layer: CorrectableLayer, moments: Moments) -> tuple[Array, Array]:
     """The new weights, and the upper ends of their ranges."""
     centred, weights, runs = layer.bias is not None, moments.weights, []
     for run, covariance in zip(moments.runs, moments.covariances(centred), strict=True):

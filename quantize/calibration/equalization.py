@@ -8,9 +8,9 @@ the layer before can take it (cross-layer equalization), and is one Mul elsewher
 import numpy as np
 import onnx_ir as ir
 
-from quantize.calibration.layers import Layer
-from quantize.calibration.observers import Spread, measure_spreads
-from quantize.calibration.sites import Site, sites_in
+from quantize.calibration.layers import CorrectableLayer
+from quantize.calibration.observers import RangeObserver, observe_ranges
+from quantize.calibration.sites import EqualizationSite, sites_in
 from quantize.calibration.source import Source
 from quantize.graph.dataflow import quantizer_behind
 from quantize.graph.quantizer import Quantizer
@@ -40,12 +40,12 @@ def equalize(model: ir.Model, quantizers: set[Quantizer], source: Source) -> lis
     sites = [site for site in sites_in(graph) if quantizers.issuperset(site.quantizers)]
     axes = {quantizer: site.channel_axis for site in sites for quantizer in site.quantizers}
     # Factors always look good on the samples that they came from, so the other half judges them.
-    spreads, checks = (measure_spreads(model, axes, half) for half in source.halves())
+    observers, checks = (observe_ranges(model, axes, half) for half in source.halves())
     op, changed = Builder(graph), []
     with editing_record(graph) as record:
         # A Clip makes a fold inexact on new data, so the teacher keeps its weights from after the exact ones.
         for site in sorted(sites, key=lambda site: site.ceiling < np.inf):
-            if (factors := _best_factors(site, spreads, checks)) is not None:
+            if (factors := _best_factors(site, observers, checks)) is not None:
                 changed += [name_of(quantizer.x) for quantizer in site.quantizers]
                 _apply(op, record, site, factors)
     graph.sort()
@@ -53,14 +53,15 @@ def equalize(model: ir.Model, quantizers: set[Quantizer], source: Source) -> lis
 
 
 def _best_factors(
-    site: Site, spreads: dict[Quantizer, Spread], checks: dict[Quantizer, Spread]
+    site: EqualizationSite, observers: dict[Quantizer, RangeObserver], checks: dict[Quantizer, RangeObserver]
 ) -> Array | None:
     ranges = {
-        q: np.clip(spreads[q].expected_range(_EXPECTED_BATCHES), None, site.ceiling) for q in site.quantizers
+        q: np.clip(observers[q].expected_range(_EXPECTED_BATCHES), None, site.ceiling)
+        for q in site.quantizers
     }
     sizes = [np.abs(ends).max(axis=0) for ends in ranges.values()]
     sources = [quantizer_behind(input_of(layer.node, 0)) for layer in site.readers]
-    powers = [spreads[source].power for source in sources if source is not None and source in ranges]
+    powers = [observers[source].power for source in sources if source is not None and source in ranges]
     if len(powers) < len(sources) or not np.isfinite(powers).all() or not np.any(sizes):
         return None
     weights = [_ColumnSizes(layer) for layer in site.readers]
@@ -92,7 +93,7 @@ def _largest_shares(vectors: list[Array]) -> Array:
 class _ColumnSizes:
     """What the noise of one layer depends on, for each input channel."""
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: CorrectableLayer) -> None:
         matrices = layer.matrices()
         self._peaks = np.abs(matrices).max(axis=3)
         self._energies = np.einsum("gock,gock->gc", matrices, matrices).ravel()
@@ -111,7 +112,7 @@ class _ColumnSizes:
         return float(from_weights + step**2 * (self._energies @ np.square(factors, dtype=np.float64)))
 
 
-def _apply(op: Builder, record: Record, site: Site, factors: Array) -> None:
+def _apply(op: Builder, record: Record, site: EqualizationSite, factors: Array) -> None:
     def change(parameter: ir.Value, array: Array) -> None:
         if site.ceiling < np.inf:
             record.keep_original(op, parameter)

@@ -12,7 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
-from quantize.calibration.options import ROOMY_BITS
+from quantize.calibration.options import FINE_GRID_BITS
 from quantize.operators.grid import NUMPY, Grid
 from rewrites.values import Array
 
@@ -121,7 +121,7 @@ def round_rows(
     size = block_size or rows.shape[2]
     peaks = np.maximum.reduceat(np.abs(rows), np.arange(0, rows.shape[2], size), axis=2)
     best, best_highs, least = np.empty_like(rows), peaks.copy(), np.full(rows.shape[:2], np.inf)
-    for share in _RANGE_SHARES if grid.num_bits < ROOMY_BITS else _RANGE_SHARES[:1]:
+    for share in _RANGE_SHARES if grid.num_bits < FINE_GRID_BITS else _RANGE_SHARES[:1]:
         highs = peaks * np.float32(share)
         scales = grid.scale(NUMPY, -highs, highs)
         scales = scales[..., np.arange(rows.shape[2]) // size] if block_size else scales

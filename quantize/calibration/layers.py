@@ -15,7 +15,7 @@ from rewrites.values import Array, array_of, attribute, input_of, is_op, optiona
 
 
 @dataclass(frozen=True)
-class Layer:
+class CorrectableLayer:
     """A Conv, Gemm or MatMul that has its weight, and its bias if any, to itself."""
 
     node: ir.Node
@@ -92,7 +92,7 @@ def _ends_of(quantizer: Quantizer) -> tuple[ir.Value, ir.Value]:
     return (quantizer.x, quantizer.y) if blocks is None else (blocks.weight, blocks.joined)
 
 
-def layers_in(graph: ir.Graph) -> list[Layer]:
+def correctable_layers(graph: ir.Graph) -> list[CorrectableLayer]:
     unrounded = {each.rounded: each.bias for each in rounded_biases(graph)}
     by_result = {_ends_of(each)[1]: each for each in quantizers_in(graph) if not each.is_fixed}
     layers = []
@@ -106,19 +106,19 @@ def layers_in(graph: ir.Graph) -> list[Layer]:
         if node.op_type == "Conv" or rank_of(stored) == 2:
             given = optional_input(node, BIAS)
             if given is None:
-                layers.append(_with_added_bias(Layer(node, weight, None, node.outputs[0])))
+                layers.append(_with_added_bias(CorrectableLayer(node, weight, None, node.outputs[0])))
             elif given in unrounded:
-                layers.append(Layer(node, weight, unrounded[given], node.outputs[0]))
+                layers.append(CorrectableLayer(node, weight, unrounded[given], node.outputs[0]))
             elif is_learned(given) and only_reader(given) and rank_of(given) == 1:
-                layers.append(Layer(node, weight, given, node.outputs[0]))
+                layers.append(CorrectableLayer(node, weight, given, node.outputs[0]))
     return layers
 
 
-def _with_added_bias(layer: Layer) -> Layer:
+def _with_added_bias(layer: CorrectableLayer) -> CorrectableLayer:
     add = only_reader(layer.output)
     if add is None or not is_op(add, "Add") or layer.is_conv:
         return layer
     bias = input_of(add, int(add.inputs[0] is layer.output))
     if is_parameter(bias) and only_reader(bias) and array_of(bias).shape == (layer.output_channels,):
-        return Layer(layer.node, layer.weight, bias, add.outputs[0])
+        return CorrectableLayer(layer.node, layer.weight, bias, add.outputs[0])
     return layer

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from quantize.calibration.sensitivity import NARROW_BITS, WIDE_BITS, measure_sensitivities
+from quantize.calibration.sensitivity import HIGH_BITS, LOW_BITS, measure_sensitivities
 from quantize.calibration.source import Source
 from quantize.graph.quantizer import Quantizer, quantizers_in
 from rewrites.errors import QuantizeError
@@ -27,21 +27,17 @@ def narrow_to_budget(model: ir.Model, average_bits: float, source: Source) -> li
     measured = measure_sensitivities(model, source)
     free = [quantizer for quantizer in measured if quantizer.width_is_free]
     total = sum(each.size for each in measured.values())
-    least = sum(
-        each.size * (NARROW_BITS if q.width_is_free else stored_bits(q)) for q, each in measured.items()
-    )
+    least = sum(each.size * (LOW_BITS if q.width_is_free else stored_bits(q)) for q, each in measured.items())
     if least > average_bits * total:
         raise QuantizeError(
             f"the plan's widths need an average of {least / total:.2f} bits; allow at least that"
         )
     sizes = [measured[quantizer].size for quantizer in free]
-    gains = [
-        measured[quantizer].loss[NARROW_BITS] - measured[quantizer].loss[WIDE_BITS] for quantizer in free
-    ]
-    wide = best_selection(sizes, gains, int((average_bits * total - least) / (WIDE_BITS - NARROW_BITS)))
+    gains = [measured[quantizer].loss[LOW_BITS] - measured[quantizer].loss[HIGH_BITS] for quantizer in free]
+    wide = best_selection(sizes, gains, int((average_bits * total - least) / (HIGH_BITS - LOW_BITS)))
     narrowed = [quantizer for index, quantizer in enumerate(free) if index not in wide]
     for quantizer in narrowed:
-        quantizer.set_width(NARROW_BITS)
+        quantizer.set_width(LOW_BITS)
     return narrowed
 
 

@@ -24,7 +24,7 @@ BINS = 2048
 _GUMBEL_SCALE_PER_DEVIATION = math.sqrt(6) / math.pi
 
 
-class Spread:
+class RangeObserver:
     """Of one tensor, or of each of its channels. All its ranges have 0 within them."""
 
     def __init__(self) -> None:
@@ -90,20 +90,20 @@ def _probe(
     return probe, op, list(tensors.values())
 
 
-def measure_spreads(
+def observe_ranges(
     model: ir.Model,
     axes: Mapping[Quantizer, int | None],
     source: Source,
     partners: Partners = MappingProxyType({}),
-) -> dict[Quantizer, Spread]:
+) -> dict[Quantizer, RangeObserver]:
     """What each quantizer reads: as a whole, or by channel along an axis."""
     if not axes:
         return {}
     probe, op, tensors = _probe(model, list(axes), partners)
     figures = [figure for pair in zip(tensors, axes.values(), strict=True) for figure in _figures(op, *pair)]
-    spreads = {quantizer: Spread() for quantizer in axes}
+    observers = {quantizer: RangeObserver() for quantizer in axes}
     for results in source.measure(probe, figures, "Measuring ranges"):
-        for index, (quantizer, spread) in enumerate(spreads.items()):
+        for index, (quantizer, observer) in enumerate(observers.items()):
             least, greatest, energy, size = results[4 * index : 4 * index + 4]
             low, high = np.minimum(least, 0), np.maximum(greatest, 0)
             # ReduceMin may skip a NaN; a sum never does.
@@ -111,8 +111,8 @@ def measure_spreads(
                 raise QuantizeError(
                     f"the float model computes NaN or infinity in '{quantizer.x.name}' on this data; check its scaling"
                 )
-            spread.take_in(low, high, energy.astype(np.float64) * energy.size / max(int(size), 1))
-    return spreads
+            observer.take_in(low, high, energy.astype(np.float64) * energy.size / max(int(size), 1))
+    return observers
 
 
 def _figures(op: Builder, x: ir.Value, axis: int | None) -> list[ir.Value]:
@@ -125,14 +125,14 @@ def _figures(op: Builder, x: ir.Value, axis: int | None) -> list[ir.Value]:
 
 def count_histograms(
     model: ir.Model,
-    spreads: Mapping[Quantizer, Spread],
+    observers: Mapping[Quantizer, RangeObserver],
     source: Source,
     partners: Partners = MappingProxyType({}),
 ) -> dict[Quantizer, Histogram]:
-    if not spreads:
+    if not observers:
         return {}
-    probe, op, tensors = _probe(model, list(spreads), partners)
-    spans = [(float(spread.low), float(spread.high)) for spread in spreads.values()]
+    probe, op, tensors = _probe(model, list(observers), partners)
+    spans = [(float(observer.low), float(observer.high)) for observer in observers.values()]
     like = [ir.val("", ir.DataType.INT64, [BINS])]
     figures = [
         op.custom("Histogram", x, like=like, min=low, max=high, bins=BINS).outputs[0]
@@ -142,4 +142,4 @@ def count_histograms(
     for results in source.share().measure(probe, figures, "Counting values"):
         counts += results
     source.ranks.add_up(counts)
-    return {q: Histogram(row, *span) for q, row, span in zip(spreads, counts, spans, strict=True)}
+    return {q: Histogram(row, *span) for q, row, span in zip(observers, counts, spans, strict=True)}

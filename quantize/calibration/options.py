@@ -10,7 +10,7 @@ Calibrator = Literal["auto", "minmax", "ema", "percentile", "mse", "entropy"]
 
 DEFAULT_SAMPLE_LIMIT = 1024
 # Below this width, rounding the many costs more than clipping the few.
-ROOMY_BITS = 7
+FINE_GRID_BITS = 7
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.calibration import search
-from quantize.calibration.observers import Extremes, Spread, count_histograms, measure_spreads
-from quantize.calibration.options import ROOMY_BITS, Calibrator
+from quantize.calibration.observers import Extremes, RangeObserver, count_histograms, observe_ranges
+from quantize.calibration.options import FINE_GRID_BITS, Calibrator
 from quantize.calibration.source import Source
 from quantize.graph.dataflow import clamp_bounds
 from quantize.graph.quantizer import Quantizer
@@ -30,12 +30,12 @@ def _method_for(quantizer: Quantizer, calibrator: Calibrator) -> Calibrator:
     # TensorFlow's quantizers keep observing, as they do there.
     if quantizer.grid.rounding == "tensorflow":
         return "minmax"
-    return "mse" if quantizer.grid.num_bits < ROOMY_BITS else "auto"
+    return "mse" if quantizer.grid.num_bits < FINE_GRID_BITS else "auto"
 
 
-def _with_headroom(quantizer: Quantizer, spread: Spread) -> Extremes:
+def _with_headroom(quantizer: Quantizer, observer: RangeObserver) -> Extremes:
     """On a fine grid, a new sample that is clipped loses far more than all lose to a somewhat larger step."""
-    low, high = spread.expected_range(_EXPECTED_BATCHES)
+    low, high = observer.expected_range(_EXPECTED_BATCHES)
     spare = 2 ** ((quantizer.grid.num_bits - 8) / 4) if quantizer.grid.num_bits > 8 else 1
     least, greatest = clamp_bounds(quantizer.x.producer()) or (-np.inf, np.inf)
     return np.maximum(low * spare, least), np.minimum(high * spare, greatest)
@@ -46,17 +46,19 @@ def set_activation_ranges(
 ) -> list[Quantizer]:
     """Returns those whose range was searched."""
     partners = {q: y for q in quantizers if calibrator == "auto" and (y := _partner_in_rectified_sum(q))}
-    spreads = measure_spreads(model, {q: Channels.of(q.node, q.x).axis for q in quantizers}, source, partners)
+    observers = observe_ranges(
+        model, {q: Channels.of(q.node, q.x).axis for q in quantizers}, source, partners
+    )
     searched = [q for q in quantizers if _method_for(q, calibrator) in _SEARCHES and q.axis is None]
     histograms = count_histograms(
-        model, {quantizer: spreads[quantizer] for quantizer in searched}, source, partners
+        model, {quantizer: observers[quantizer] for quantizer in searched}, source, partners
     )
-    for quantizer, spread in spreads.items():
-        method, ends = _method_for(quantizer, calibrator), (spread.low, spread.high)
+    for quantizer, observer in observers.items():
+        method, ends = _method_for(quantizer, calibrator), (observer.low, observer.high)
         if method == "auto":
-            ends = _with_headroom(quantizer, spread)
+            ends = _with_headroom(quantizer, observer)
         elif method == "ema":
-            ends = spread.usual_range
+            ends = observer.usual_range
         elif quantizer in histograms and histograms[quantizer].counts.any():
             ends = _SEARCHES[method](quantizer.grid, histograms[quantizer])
         quantizer.set_range(*quantizer.grid.covering(NUMPY, *ends))
@@ -79,7 +81,7 @@ def set_weight_ranges(model: ir.Model, quantizers: set[Quantizer], calibrator: C
     for quantizer, weight in quantized_weights(model):
         if quantizer in quantizers:
             ends = full_range(quantizer, weight)
-            if quantizer.grid.num_bits < ROOMY_BITS and _method_for(quantizer, calibrator) in _SEARCHES:
+            if quantizer.grid.num_bits < FINE_GRID_BITS and _method_for(quantizer, calibrator) in _SEARCHES:
                 ends = search.best_range_for_weight(quantizer.grid, by_channel(weight, quantizer.axis), *ends)
                 searched.append(quantizer)
             quantizer.set_range(*ends)

@@ -64,7 +64,9 @@ def _divergence_of(histogram: Histogram, rounded: Array) -> float:
 def _search(grid: Grid, histogram: Histogram, cost: _Cost) -> Extremes:
     def cheapest(lows: Array, highs: Array) -> Extremes:
         lows, highs = np.broadcast_arrays(lows, highs)
-        best = np.argmin(cost(histogram, grid.snap(NUMPY, histogram.centres, lows[:, None], highs[:, None])))
+        best = np.argmin(
+            cost(histogram, grid.fake_quantize(NUMPY, histogram.centres, lows[:, None], highs[:, None]))
+        )
         return lows[best], highs[best]
 
     lows, highs = (np.float32(end) * _ACTIVATION_SHARES for end in (histogram.low, histogram.high))
@@ -82,7 +84,9 @@ def best_range_for_weight(grid: Grid, channels: Array, lows: Array, highs: Array
     for part in (slice(start, start + step) for start in range(0, len(channels), step)):
         rows = np.ascontiguousarray(channels[part])
         for share, row_errors in zip(_WEIGHT_SHARES, errors, strict=True):
-            misses = grid.snap(NUMPY, rows, lows[part, None] * share, highs[part, None] * share) - rows
+            misses = (
+                grid.fake_quantize(NUMPY, rows, lows[part, None] * share, highs[part, None] * share) - rows
+            )
             row_errors[part] = np.einsum("ij,ij->i", misses, misses)
     best = _WEIGHT_SHARES[errors.argmin(axis=0)]
     return lows * best, highs * best

@@ -26,7 +26,7 @@ from rewrites.editing import keep_outputs
 from rewrites.errors import QuantizeError
 from rewrites.values import Array, name_of, values_by_name
 
-NARROW_BITS, WIDE_BITS = 4, 8
+LOW_BITS, HIGH_BITS = 4, 8
 SAMPLES_TO_PROBE = 128
 # Small data is gone through again, with other signs, until the estimate rests on this many batches.
 _FEWEST_PROBES = 16
@@ -53,9 +53,9 @@ def measure_sensitivities(model: ir.Model, source: Source) -> dict[Quantizer, Se
     found = {}
     for quantizer, weight in weights.items():
         if (trace := traces.get(quantizer)) is None:
-            found[quantizer] = Sensitivity(weight.size, np.inf, {NARROW_BITS: np.inf, WIDE_BITS: 0.0})
+            found[quantizer] = Sensitivity(weight.size, np.inf, {LOW_BITS: np.inf, HIGH_BITS: 0.0})
             continue
-        errors = {bits: _rounding_errors(quantizer, weight, bits) for bits in (NARROW_BITS, WIDE_BITS)}
+        errors = {bits: _rounding_errors(quantizer, weight, bits) for bits in (LOW_BITS, HIGH_BITS)}
         losses = {bits: float(np.ravel(trace) @ error) / 2 for bits, error in errors.items()}
         found[quantizer] = Sensitivity(weight.size, float(trace.sum()), losses)
     return found
@@ -67,8 +67,10 @@ def _rounding_errors(quantizer: Quantizer, weight: Array, bits: int) -> Array:
         quantizer.grid, num_bits=min(bits, quantizer.grid.num_bits) if quantizer.width_is_free else bits
     )
     rows, ends = by_channel(weight, quantizer.axis), full_range(quantizer, weight)
-    low, high = best_range_for_weight(grid, rows, *ends) if bits == NARROW_BITS else ends
-    errors: Array = np.square(grid.snap(NUMPY, rows, low[:, None], high[:, None]) - rows).mean(axis=1)
+    low, high = best_range_for_weight(grid, rows, *ends) if bits == LOW_BITS else ends
+    errors: Array = np.square(grid.fake_quantize(NUMPY, rows, low[:, None], high[:, None]) - rows).mean(
+        axis=1
+    )
     return errors
 
 

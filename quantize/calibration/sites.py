@@ -7,7 +7,7 @@ import networkx as nx
 import numpy as np
 import onnx_ir as ir
 
-from quantize.calibration.layers import Layer, layers_in
+from quantize.calibration.layers import CorrectableLayer, correctable_layers
 from quantize.graph.dataflow import clamp_bounds, origin_of
 from quantize.graph.quantizer import Quantizer, is_quantizer, quantizers_in
 from quantize.targets.registry import target_of
@@ -17,21 +17,21 @@ _POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
 
 
 @dataclass(frozen=True)
-class Site:
+class EqualizationSite:
     """Activations that scale together, from the layers that write them to those that read them.
 
     Without writers, it is one activation that needs a Mul. `ceiling` is the upper bound of a Clip on the way.
     """
 
     quantizers: list[Quantizer]
-    writers: list[Layer]
-    readers: list[Layer]
+    writers: list[CorrectableLayer]
+    readers: list[CorrectableLayer]
     channel_axis: int
     ceiling: float = np.inf
 
 
-def sites_in(graph: ir.Graph) -> Iterator[Site]:
-    layers = layers_in(graph)
+def sites_in(graph: ir.Graph) -> Iterator[EqualizationSite]:
+    layers = correctable_layers(graph)
     writer_of, reader_at = {layer.output: layer for layer in layers}, {layer.node: layer for layer in layers}
     links: nx.Graph[ir.Value] = nx.Graph()
     for node in filter(_commutes_with_scaling, graph):
@@ -55,7 +55,7 @@ def sites_in(graph: ir.Graph) -> Iterator[Site]:
             and not any(layer.is_conv for layer in readers)
             and not _follows_conv(quantizer.x)
         ):
-            yield Site([quantizer], [], readers, channel_axis=-1)
+            yield EqualizationSite([quantizer], [], readers, channel_axis=-1)
 
 
 def _follows_conv(x: ir.Value) -> bool:
@@ -88,8 +88,10 @@ def _commutes_with_scaling(node: ir.Node) -> bool:
 
 
 def _closed_site(
-    values: list[ir.Value], writer_of: dict[ir.Value, Layer], reader_at: dict[ir.Node, Layer]
-) -> Site | None:
+    values: list[ir.Value],
+    writer_of: dict[ir.Value, CorrectableLayer],
+    reader_at: dict[ir.Node, CorrectableLayer],
+) -> EqualizationSite | None:
     """The site, if only layers write into these values and only layers read out of them."""
     writers, readers, inner = [], [], []
     for value in values:
@@ -126,4 +128,4 @@ def _closed_site(
         and not (spatial and any(is_op(layer.node, "MatMul") for layer in layers))
         and len({rank_of(layer.weight.x) for layer in writers}) == 1
     )
-    return Site(quantizers, writers, readers, 1 if spatial else -1, ceiling) if usable else None
+    return EqualizationSite(quantizers, writers, readers, 1 if spatial else -1, ceiling) if usable else None

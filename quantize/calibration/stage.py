@@ -4,14 +4,14 @@ import logging
 
 import onnx_ir as ir
 
-from quantize.calibration.correction import changes_rounding, compensate
+from quantize.calibration.correction import changes_rounding, correct_layers
 from quantize.calibration.equalization import equalize
 from quantize.calibration.mixed_precision import narrow_to_budget
-from quantize.calibration.options import ROOMY_BITS, CalibrateOptions, CalibrationReport
+from quantize.calibration.options import FINE_GRID_BITS, CalibrateOptions, CalibrationReport
 from quantize.calibration.ranges import set_activation_ranges, set_weight_ranges
 from quantize.calibration.sensitivity import SAMPLES_TO_PROBE
 from quantize.calibration.source import Source
-from quantize.calibration.widening import WIDE_BITS, find_culprits
+from quantize.calibration.widening import WIDENED_BITS, find_tensors_to_widen
 from quantize.graph.modes import has_training_only_parts
 from quantize.graph.quantizer import Quantizer, quantizers_in, thread_state, unthread_state
 from quantize.graph.record import LEARNED_RANGES, Record, editing_record
@@ -41,21 +41,23 @@ def calibrate_in_place(model: ir.Model, options: CalibrateOptions, source: Sourc
     if options.reconstruct:
         for quantizer in weights:
             # Of so few levels, one more is worth over half a decibel.
-            if quantizer.grid.signed and quantizer.grid.num_bits < ROOMY_BITS:
+            if quantizer.grid.signed and quantizer.grid.num_bits < FINE_GRID_BITS:
                 quantizer.use_lowest_level()
     searched = set_activation_ranges(model, activations, options.calibrator, source)
     searched += set_weight_ranges(model, weights, options.calibrator)
     if corrects:
         candidates = [q for q in quantizers_in(graph) if q.width_is_free and not q.is_weight]
-        culprits = find_culprits(model, candidates, source.at_most(_SAMPLES_TO_WIDEN))
+        culprits = find_tensors_to_widen(model, candidates, source.at_most(_SAMPLES_TO_WIDEN))
         for quantizer in culprits:
-            quantizer.set_width(WIDE_BITS)
-            logger.warning("'%s' gets %d bits: at 8 it caused most of the error", quantizer.x.name, WIDE_BITS)
+            quantizer.set_width(WIDENED_BITS)
+            logger.warning(
+                "'%s' gets %d bits: at 8 it caused most of the error", quantizer.x.name, WIDENED_BITS
+            )
         set_activation_ranges(model, [q for q in culprits if not q.is_fixed], "auto", source)
         report.widened = [name_of(quantizer.x) for quantizer in culprits]
     if corrects or options.reconstruct:
         limit = _SAMPLES_TO_RECONSTRUCT if options.reconstruct else _SAMPLES_TO_CORRECT
-        layers = compensate(model, weights, options.reconstruct, source.at_most(limit))
+        layers = correct_layers(model, weights, options.reconstruct, source.at_most(limit))
         searched += [layer.weight for layer in layers if changes_rounding(layer, options.reconstruct)]
         report.compensated = [layer.node.name or "" for layer in layers]
     _stop_observing(graph, searched)

@@ -56,7 +56,7 @@ class Sweep:
         return count
 
     def _advance_to(self, target: ir.Value) -> None:
-        nodes = self._stretch_behind(target)
+        nodes = self._segment_behind(target)
         operands = dict.fromkeys(value for node in nodes for value in reads(node) if value is not None)
         inputs = [value for value in operands if value in self._stored]
         # Only tensors can wait on disk, so a node that makes a sequence runs again for each stretch that needs it.
@@ -80,7 +80,7 @@ class Sweep:
             if not self._awaited[value]:
                 self._stored.pop(value).unlink()
 
-    def _stretch_behind(self, target: ir.Value) -> list[ir.Node]:
+    def _segment_behind(self, target: ir.Value) -> list[ir.Node]:
         found: set[ir.Node] = set()
         pending = [target]
         while pending:

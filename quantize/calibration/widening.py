@@ -15,7 +15,7 @@ from rewrites.builder import Builder
 from rewrites.editing import keep_outputs, replace_uses, replace_value
 from rewrites.values import Array, name_of
 
-WIDE_BITS = 16
+WIDENED_BITS = 16
 
 # The noise of an output, relative to its variance, that is worth the loss of an integer kernel: 15 dB.
 _POOR = 10**-1.5
@@ -24,7 +24,7 @@ _GUILTY_SHARE = 0.25
 _MOST_WIDENED_SHARE = 0.1
 
 
-class _Switchboard:
+class _ActivationAblation:
     """The float model, in which any of these activations can be rounded."""
 
     def __init__(self, model: ir.Model, candidates: Sequence[Quantizer], source: Source) -> None:
@@ -69,22 +69,24 @@ class _Switchboard:
         )
 
 
-def find_culprits(model: ir.Model, candidates: Sequence[Quantizer], source: Source) -> list[Quantizer]:
+def find_tensors_to_widen(
+    model: ir.Model, candidates: Sequence[Quantizer], source: Source
+) -> list[Quantizer]:
     """None, unless the result is poor and widening a tenth of the candidates at least quarters its noise."""
     if not candidates or not heads_of(model.graph):
         return []
-    board = _Switchboard(model, candidates, source)
+    ablation = _ActivationAblation(model, candidates, source)
     narrow = list(range(len(candidates)))
     culprits: list[int] = []
-    noise = at_first = board.noise(narrow)
+    noise = at_first = ablation.noise(narrow)
     while noise > _POOR and narrow and len(culprits) < max(1, _MOST_WIDENED_SHARE * len(candidates)):
         suspects, their_noise = narrow, noise
         while len(suspects) > 1:
             halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
-            their_noise, suspects = max((board.noise(half), half) for half in halves)
+            their_noise, suspects = max((ablation.noise(half), half) for half in halves)
         if their_noise < _GUILTY_SHARE * noise:
             break
         culprits += suspects
         narrow = [index for index in narrow if index not in suspects]
-        noise = board.noise(narrow)
+        noise = ablation.noise(narrow)
     return [candidates[index] for index in culprits] if noise <= at_first / 4 else []

@@ -11,9 +11,9 @@ from quantize.diagnosis.advice import advise
 from quantize.diagnosis.examining import ExamineOptions, examine
 from quantize.graph.files import open_model
 from quantize.metrics.comparison import CompareOptions, Comparison, compare_models, default_session
-from quantize.metrics.latency import race
+from quantize.metrics.latency import time_in_turns
 from quantize.pipeline.destinations import refuse_replacing
-from quantize.report.compare import Report
+from quantize.report.compare import CompareReport
 from quantize.report.page import page_of
 from quantize.report.summary import Summary
 from quantize.runtime.progress import Progress
@@ -84,7 +84,7 @@ def compare(arguments: Namespace, progress: Progress) -> Summary:
     return summary
 
 
-def _compare_outputs(arguments: Namespace, progress: Progress) -> tuple[Summary, Report, Samples]:
+def _compare_outputs(arguments: Namespace, progress: Progress) -> tuple[Summary, CompareReport, Samples]:
     files, training = _about(arguments.quantized)
     model = open_model(arguments.float)
     if arguments.html is not None:
@@ -109,9 +109,11 @@ def _compare_outputs(arguments: Namespace, progress: Progress) -> tuple[Summary,
     del model
     gc.collect()
     timed = next(samples.batches(indices[: arguments.batch_size], arguments.batch_size))
-    report = Report(None, training)
+    report = CompareReport(None, training)
     try:
-        *_, report.latency = race(default_session(arguments.float, arguments.threads), session, timed)
+        *_, report.latency = time_in_turns(
+            default_session(arguments.float, arguments.threads), session, timed
+        )
     except QuantizeError as error:  # We repair faults in a float model that onnxruntime refuses.
         logger.warning("the report has no latency: %s", error)
     return summary, report, samples

@@ -12,7 +12,7 @@ from quantize.exporting.stage import export_in_place
 from quantize.graph.files import finished, open_model
 from quantize.metrics.comparison import CompareOptions
 from quantize.pipeline.destinations import refuse_replacing
-from quantize.pipeline.export_warnings import Evidence, warn_if_far, warn_if_slow
+from quantize.pipeline.export_warnings import FloatReference, warn_if_far, warn_if_slow
 from quantize.pipeline.verification import Verification, check_file
 from quantize.report.summary import Summary
 from quantize.runtime.progress import Progress
@@ -56,15 +56,15 @@ def write_export(
     model: ir.Model, samples: Samples, arguments: Namespace, summary: Summary, progress: Progress
 ) -> Summary:
     """Export the graph that `quantize` made, which is spent, then write, verify and measure the result."""
-    evidence = Evidence(arguments.model, samples, arguments.seed, arguments.threads)
+    reference = FloatReference(arguments.model, samples, arguments.seed, arguments.threads)
     if summary.training is not None and summary.training.held_out:
         others = None if arguments.validation_data is None else len(samples)
-        summary.measured_on, indices = "held-out", Split.of(len(samples), arguments.seed, others).judging
+        summary.measured_on, indices = "held-out", Split.of(len(samples), arguments.seed, others).validation
     else:
         summary.measured_on = "given"
-        indices = evidence.some(_SUMMARY_SAMPLES, _FEWEST_SUMMARY_SAMPLES, _SUMMARY_BYTES)
+        indices = reference.some(_SUMMARY_SAMPLES, _FEWEST_SUMMARY_SAMPLES, _SUMMARY_BYTES)
     options = CompareOptions(arguments.label_output, arguments.loss != "distill", arguments.threads)
-    verification = Verification(evidence, indices)
+    verification = Verification(reference, indices)
     exported = verification.export(model, partial(export_in_place, format=arguments.format))
 
     def measure(draft: Path) -> None:
@@ -72,9 +72,9 @@ def write_export(
 
     write_model(exported, arguments, summary, measure)
     assert summary.comparison is not None
-    warn_if_far(arguments.output, summary.comparison, evidence, progress)
+    warn_if_far(arguments.output, summary.comparison, reference, progress)
     if _is_for_onnxruntime(summary.target):
-        warn_if_slow(arguments.output, arguments.model, samples, verification.glimpse)
+        warn_if_slow(arguments.output, arguments.model, samples, verification.sample_outputs)
     return summary
 
 

@@ -8,12 +8,12 @@ import onnx_ir as ir
 
 from quantize.diagnosis.parts import Part
 from quantize.diagnosis.rescaling import Rescaling
-from quantize.diagnosis.stored_tensors import Rounding, float_format, stored_of
+from quantize.diagnosis.stored_tensors import ActivationRounding, float_format, stored_of
 from quantize.runtime.backend import open_program
 from rewrites.builder import Builder
 from rewrites.collector import collector_paused
 from rewrites.editing import prune
-from rewrites.program import Backend, Bank
+from rewrites.program import Backend, VariableStore
 from rewrites.skeleton import LARGE_TENSOR_BYTES
 from rewrites.values import Array, input_of, name_of
 
@@ -21,14 +21,14 @@ Shapes = Mapping[ir.Value, tuple[int, ...]]
 
 
 def factor_before(
-    rounding: Rounding, tensor: ir.Value, shape: tuple[int, ...], rescaling: Rescaling
+    rounding: ActivationRounding, tensor: ir.Value, shape: tuple[int, ...], rescaling: Rescaling
 ) -> Array:
     """What makes the float tensor the one that this grid rounds."""
     factor: Array = rescaling.of_tensor(tensor, shape) * (1 if rounding.factor is None else rounding.factor)
     return np.asarray(factor, np.float32)
 
 
-class Switchboard:
+class LayerAblation:
     """Weights and biases are inputs, and each rounding sits in an If, so one session serves all parts."""
 
     @collector_paused()
@@ -53,9 +53,9 @@ class Switchboard:
         copy.graph.sort()
         # Binding hundreds of inputs for each run is slow, and a bank would copy the large ones.
         small = {name: array for name, array in self._off.items() if array.nbytes < LARGE_TENSOR_BYTES}
-        self._bank = Bank(small, in_place=small)
+        self._store = VariableStore(small, in_place=small)
         self._fed = {name: array for name, array in self._off.items() if name not in small}
-        self._program = open_program(copy, Backend(threads=threads), [self._bank])
+        self._program = open_program(copy, Backend(threads=threads), [self._store])
 
     @contextlib.contextmanager
     def switched(self, part: Part, activations: bool = True) -> Iterator[None]:
@@ -76,7 +76,7 @@ class Switchboard:
             if name in self._fed:
                 self._fed[name] = array
             else:
-                self._bank.set(name, array)
+                self._store.set(name, array)
 
     def _input(self, off: Array) -> ir.Value:
         value = self._op.input("switch", like=ir.val("", ir.DataType.from_numpy(off.dtype), list(off.shape)))
@@ -127,7 +127,7 @@ class Switchboard:
             self._copies[node].replace_input_with(index, made[key])
 
 
-def _rounded(op: Builder, x: ir.Value, rounding: Rounding, factor: Array, rank: int) -> ir.Value:
+def _rounded(op: Builder, x: ir.Value, rounding: ActivationRounding, factor: Array, rank: int) -> ir.Value:
     """Plain arithmetic, as the float model's opset may be too old for the grid's type."""
     if rounding.scale is None:
         dynamic = op.node("DynamicQuantizeLinear", op.Mul(x, factor), outputs=3)

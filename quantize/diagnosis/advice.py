@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from quantize.calibration.options import ROOMY_BITS
-from quantize.calibration.widening import WIDE_BITS
+from quantize.calibration.options import FINE_GRID_BITS
+from quantize.calibration.widening import WIDENED_BITS
 from quantize.diagnosis.findings import Diagnosis, LayerFindings
 from quantize.metrics.comparison import Comparison
 from quantize.targets.options import DEFAULT_BITS
@@ -60,7 +60,7 @@ def _on_fusion(advice: Advice, found: Diagnosis) -> None:
 def _on_other_function(found: Diagnosis) -> str | None:
     if not found.computes_something_else:
         return None
-    where = f", from '{layer.name}' on" if (layer := found.first_astray()) else ""
+    where = f", from '{layer.name}' on" if (layer := found.first_wrong_layer()) else ""
     return (
         f"Rounding explains little of the error: the file computes something else than the float model{where}. "
         "Look for a lost Relu or other weights, or quantize the float model again."
@@ -69,7 +69,7 @@ def _on_other_function(found: Diagnosis) -> str | None:
 
 def _on_clipping(found: Diagnosis) -> str | None:
     """A narrow grid clips on purpose."""
-    roomy = (each for each in found.by_damage() if (each.activation_bits or 0) >= ROOMY_BITS)
+    roomy = (each for each in found.by_damage() if (each.activation_bits or 0) >= FINE_GRID_BITS)
     clipping = [each for each in roomy if (each.clipped or 0) >= _MUCH_CLIPPED]
     if sum(each.damage_share or 0 for each in clipping) <= 0.5:
         return None
@@ -87,7 +87,9 @@ def _on_damage(advice: Advice, found: Diagnosis, steps_so_far: int) -> None:
         advice.reasons.append(f"'{each.name}' does {each.damage_share:.0%} of the damage, {cause}.")
         rules.append("\n".join(("[[rule]]", f"match = {_toml_string(each.name)}", *settings, "")))
     advice.plan = "\n".join(rules)
-    widths = {each.weight_bits >= ROOMY_BITS for each in found.layers if each.is_layer and each.weight_bits}
+    widths = {
+        each.weight_bits >= FINE_GRID_BITS for each in found.layers if each.is_layer and each.weight_bits
+    }
     if "\nweight_bits" in advice.plan and len(widths) > 1:
         advice.reasons.append(
             "If the widths came from --average-bits, raise it to make room for these rules."
@@ -99,7 +101,7 @@ def _on_damage(advice: Advice, found: Diagnosis, steps_so_far: int) -> None:
         )
         advice.reasons.append(f"{subject} is spread over many layers, which {cure}.")
         narrow = any(
-            (each.weight_bits or DEFAULT_BITS) < ROOMY_BITS for each in found.layers if each.is_layer
+            (each.weight_bits or DEFAULT_BITS) < FINE_GRID_BITS for each in found.layers if each.is_layer
         )
         advice.flags += ["--reconstruct"] * narrow + ["--steps", str(max(_STEPS, _LONGER * steps_so_far))]
 
@@ -110,7 +112,7 @@ def _remedy(layer: LayerFindings, only_8_bits: bool) -> tuple[str, list[str]]:
     if layer.weight_bits and (share > 1 / 3 or not layer.activations):
         one_range = any(each.ends is not None for each in layer.weights)
         causes.append(f"its {layer.weight_bits}-bit weights" + " in one range" * one_range)
-        widened = [f"weight_bits = {DEFAULT_BITS}"] * (layer.weight_bits < ROOMY_BITS)
+        widened = [f"weight_bits = {DEFAULT_BITS}"] * (layer.weight_bits < FINE_GRID_BITS)
         settings += widened + ["per_channel = true"] * one_range or ["skip = true"]
     if layer.activation_bits and (share < 2 / 3 or not causes):
         clipped = f" ({layer.clipped:.1%} clipped)" if layer.clipped and layer.clipped >= 0.001 else ""
@@ -118,8 +120,8 @@ def _remedy(layer: LayerFindings, only_8_bits: bool) -> tuple[str, list[str]]:
         if layer.activation_bits < DEFAULT_BITS:
             settings.append(f"activation_bits = {DEFAULT_BITS}")
         else:
-            can_widen = layer.is_layer and layer.activation_bits < WIDE_BITS and not only_8_bits
-            settings.append(f"activation_bits = {WIDE_BITS}" if can_widen else "skip = true")
+            can_widen = layer.is_layer and layer.activation_bits < WIDENED_BITS and not only_8_bits
+            settings.append(f"activation_bits = {WIDENED_BITS}" if can_widen else "skip = true")
     if "skip = true" in settings:
         settings = ["skip = true"]
     return "mostly through " + " and ".join(causes), settings

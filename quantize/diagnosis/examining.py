@@ -11,7 +11,7 @@ import onnxruntime as ort
 
 from quantize.calibration.source import spread_sample
 from quantize.data import Batch, Samples
-from quantize.diagnosis.ablation import Switchboard
+from quantize.diagnosis.ablation import LayerAblation
 from quantize.diagnosis.files import FloatModel, QuantizedFile, open_float
 from quantize.diagnosis.findings import Diagnosis, LayerFindings
 from quantize.diagnosis.kernels import IntegerKernels, kernel_can_saturate
@@ -100,15 +100,15 @@ def _examine(
     found = Diagnosis(count, list(layers.values()), matching.unmatched)
     found.all_signed = bool(grids) and all(each.dtype.is_signed() for each in grids)
     switched = _worth_switching(layers)
-    trial = _Trial(
-        reference, Switchboard(reference.model, switched, rescaling, shapes, options.threads), batches
+    meter = _NoiseMeter(
+        reference, LayerAblation(reference.model, switched, rescaling, shapes, options.threads), batches
     )
-    total = _share_damage(trial, {part: layers[part] for part in switched}, found, progress)
+    total = _share_damage(meter, {part: layers[part] for part in switched}, found, progress)
     if len(switched) < _MOST_SWITCHED and not matching.unmatched:
         found.explained_noise = max(total, _FLOAT_NOISE)
     unfused = file.session(Backend(threads=options.threads, optimize=False).options())
-    found.noise = trial.noise_of(unfused)
-    found.fusion_noise = trial.noise_of(kernels.session) / max(found.noise, _FLOAT_NOISE)
+    found.noise = meter.noise_of(unfused)
+    found.fusion_noise = meter.noise_of(kernels.session) / max(found.noise, _FLOAT_NOISE)
     return found
 
 
@@ -137,15 +137,15 @@ def _worth_switching(layers: dict[Part, LayerFindings]) -> list[Part]:
     return sorted(rounding, key=lambda part: -growth[part])[:_MOST_SWITCHED]
 
 
-class _Trial:
+class _NoiseMeter:
     """The noise at the worst output, relative to the float model's signal there."""
 
-    def __init__(self, reference: FloatModel, board: Switchboard, batches: list[Batch]) -> None:
-        self._names, self._board, self._batches = list(reference.results), board, batches
+    def __init__(self, reference: FloatModel, ablation: LayerAblation, batches: list[Batch]) -> None:
+        self._names, self._ablation, self._batches = list(reference.results), ablation, batches
         self._exact = [self._outputs(batch) for batch in batches]
 
     def _outputs(self, batch: Batch) -> dict[str, Array]:
-        return dict(zip(self._names, self._board.run(batch.inputs), strict=True))
+        return dict(zip(self._names, self._ablation.run(batch.inputs), strict=True))
 
     def _worst(self, outputs: Callable[[Batch], dict[str, Array]]) -> float:
         noise = Noise()
@@ -154,7 +154,7 @@ class _Trial:
         return noise.worst()
 
     def damage(self, part: Part, activations: bool = True) -> float:
-        with self._board.switched(part, activations):
+        with self._ablation.switched(part, activations):
             return self._worst(self._outputs)
 
     def noise_of(self, session: ort.InferenceSession) -> float:
@@ -162,13 +162,13 @@ class _Trial:
 
 
 def _share_damage(
-    trial: _Trial, layers: dict[Part, LayerFindings], found: Diagnosis, progress: Progress
+    meter: _NoiseMeter, layers: dict[Part, LayerFindings], found: Diagnosis, progress: Progress
 ) -> float:
     """Returns the sum of the layers' noise."""
     progress.start("Trying each layer", len(layers))
     noise = {}
     for part in layers:
-        noise[part] = trial.damage(part)
+        noise[part] = meter.damage(part)
         progress.advance(1)
     total = sum(noise.values())
     for part, each in layers.items():
@@ -179,6 +179,6 @@ def _share_damage(
     for part, each in layers.items():
         if each.name in culprits:
             each.weight_share = (
-                min(trial.damage(part, activations=False) / noise[part], 1) if each.weights else 0
+                min(meter.damage(part, activations=False) / noise[part], 1) if each.weights else 0
             )
     return total

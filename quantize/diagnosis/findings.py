@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from quantize.diagnosis.histograms import Histogram
+from quantize.diagnosis.histograms import LevelHistogram
 
 _MOST_CULPRITS = 8
 _LEAST_GUILTY_SHARE = 0.05
@@ -27,7 +27,7 @@ class LayerFindings:
     can_saturate: bool
     # Of its result in the file, so with the errors of all layers before it.
     sqnr_db: float | None
-    tensors: list[Histogram]
+    tensors: list[LevelHistogram]
     # The worst output's SQNR when only this layer is quantized, and its noise among that of all layers.
     damage_db: float | None = None
     damage_share: float | None = None
@@ -35,11 +35,11 @@ class LayerFindings:
     weight_share: float | None = None
 
     @property
-    def weights(self) -> list[Histogram]:
+    def weights(self) -> list[LevelHistogram]:
         return [each for each in self.tensors if each.is_weight]
 
     @property
-    def activations(self) -> list[Histogram]:
+    def activations(self) -> list[LevelHistogram]:
         return [each for each in self.tensors if not each.is_weight]
 
     @property
@@ -87,7 +87,7 @@ class Diagnosis:
     def computes_something_else(self) -> bool:
         return self.explained_noise is not None and self.noise > _UNEXPLAINED_NOISE * self.explained_noise
 
-    def first_astray(self) -> LayerFindings | None:
+    def first_wrong_layer(self) -> LayerFindings | None:
         """The first layer whose result is about as wrong as the outputs."""
         known = (each for each in self.layers if each.sqnr_db is not None)
         return next((each for each in known if 10 ** (-(each.sqnr_db or 0) / 10) > self.noise / 4), None)

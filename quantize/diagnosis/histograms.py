@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from quantize.diagnosis.stored_tensors import Rounding, Stored, bits_for
+from quantize.diagnosis.stored_tensors import ActivationRounding, StoredTensor, bits_for
 from rewrites.values import Array
 
 _BINS = 56
@@ -17,7 +17,7 @@ _FEWEST_TO_TELL = 4
 
 
 @dataclass
-class Histogram:
+class LevelHistogram:
     """The float model's values, counted in steps of the grid."""
 
     tensor: str
@@ -33,7 +33,7 @@ class Histogram:
     total: int = 0
 
     @classmethod
-    def of_activation(cls, tensor: str, rounding: Rounding) -> Self:
+    def of_activation(cls, tensor: str, rounding: ActivationRounding) -> Self:
         scale, zero, levels = rounding.scale, rounding.zero, (rounding.first, rounding.last)
         ends = None
         if scale is not None and zero is not None and not scale.ndim:
@@ -41,7 +41,7 @@ class Histogram:
         return cls(tensor, False, rounding.bits, rounding.dtype.is_floating_point(), *levels, ends)
 
     @classmethod
-    def of_weight(cls, tensor: str, stored: Stored, exact: Array) -> Self:
+    def of_weight(cls, tensor: str, stored: StoredTensor, exact: Array) -> Self:
         """The grid is taken to end at the outermost levels in use. `exact` is shaped like the levels."""
         assert stored.scale is not None
         assert stored.zero is not None
@@ -67,7 +67,7 @@ class Histogram:
         margin = _MARGIN * max(self.last - self.first, 1)
         return self.first - margin, self.last + margin
 
-    def add(self, values: Array, rounding: Rounding) -> None:
+    def add(self, values: Array, rounding: ActivationRounding) -> None:
         if rounding.scale is None:
             low, high = values.min(initial=0), values.max(initial=0)
             scale, zero = (high - low) / rounding.last or 1, low * -rounding.last / (high - low or 1)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from quantize.data import Batch
 from quantize.diagnosis.files import QuantizedFile
-from quantize.diagnosis.layers import Layer, layers_in
+from quantize.diagnosis.layers import FoldedLayer, folded_layers
 from quantize.diagnosis.stored_tensors import bits_for, sources_of
 from quantize.metrics.comparison import run_session
 from quantize.targets.saturation import ANY_BYTES, can_saturate
@@ -50,7 +50,7 @@ class IntegerKernels:
                 )
                 self._by_input |= {(node.op_type == "Gather", name): kernel for name in node.input}
 
-    def of(self, node: ir.Node, layer: Layer | None) -> Kernel | None:
+    def of(self, node: ir.Node, layer: FoldedLayer | None) -> Kernel | None:
         """Fusions rename nodes, but a kernel still reads its layer's weight."""
         weights = sources_of(node.inputs[layer.weight_index]) if layer else []
         by_weight = (self._by_input.get((is_op(node, "Gather"), value.name or "")) for value in weights)
@@ -65,14 +65,14 @@ def _is_integer(node: onnx.NodeProto, integers: set[str]) -> bool:
     )
 
 
-def weight_bits(layer: Layer) -> int | None:
+def weight_bits(layer: FoldedLayer) -> int | None:
     stored = layer.stored()
     if stored.scale is None:
         return None
     return bits_for(float(stored.levels.min()), float(stored.levels.max()), stored.dtype)
 
 
-def kernel_can_saturate(layer: Layer) -> bool:
+def kernel_can_saturate(layer: FoldedLayer) -> bool:
     """For a layer that has an integer kernel."""
     if layer.is_table or layer.stored().dtype != ir.DataType.INT8:
         return False
@@ -81,7 +81,7 @@ def kernel_can_saturate(layer: Layer) -> bool:
 
 def saturating_layers(file: QuantizedFile) -> list[str]:
     kernels = IntegerKernels(file, threads=1)
-    layers = layers_in(file.graph).items()
+    layers = folded_layers(file.graph).items()
     return [
         node.name or "" for node, layer in layers if kernels.of(node, layer) and kernel_can_saturate(layer)
     ]
@@ -89,7 +89,7 @@ def saturating_layers(file: QuantizedFile) -> list[str]:
 
 def slow_layers(file: QuantizedFile, batch: Batch) -> tuple[list[str], bool]:
     """The layers that lack an integer kernel, largest first, and True. If there are none, all by time, and False."""
-    kernels, layers = IntegerKernels(file, threads=1), layers_in(file.graph)
+    kernels, layers = IntegerKernels(file, threads=1), folded_layers(file.graph)
     found = {node: kernels.of(node, layer) for node, layer in layers.items() if not layer.is_table}
     if lacking := [node for node, kernel in found.items() if kernel is None]:
         lacking.sort(key=lambda node: (weight_bits(layers[node]) is None, -layers[node].stored().levels.size))

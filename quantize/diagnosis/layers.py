@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import onnx_ir as ir
 
-from quantize.diagnosis.stored_tensors import Stored, floats_of, sources_of, stored_of
+from quantize.diagnosis.stored_tensors import StoredTensor, floats_of, sources_of, stored_of
 from rewrites.layers import BIAS, LINEAR_OPS
 from rewrites.topology import only_reader
 from rewrites.values import Array, attribute, input_of, is_op, optional_input, rank_of
@@ -22,7 +22,7 @@ class Affine(NamedTuple):
 
 
 @dataclass(eq=False)
-class Layer:
+class FoldedLayer:
     node: ir.Node
     weight_shape: tuple[int, ...]
     tail: list[Affine] = field(default_factory=list)
@@ -82,7 +82,7 @@ class Layer:
             return matrices.swapaxes(1, 2) if self.node.op_type == "ConvTranspose" else matrices
         return (weight if self.is_table or attribute(self.node, "transB") else weight.T)[None, :, :, None]
 
-    def stored(self) -> Stored:
+    def stored(self) -> StoredTensor:
         """The weight, in `shape`."""
         return stored_of(input_of(self.node, self.weight_index)).rearranged(self.as_matrices)
 
@@ -135,5 +135,5 @@ def _keeps_the_meaning(node: ir.Node) -> bool:
     return is_op(node, "QuantizeLinear", "DequantizeLinear") or (is_op(node, "Sum") and len(node.inputs) == 1)
 
 
-def layers_in(graph: ir.Graph) -> dict[ir.Node, Layer]:
-    return {node: layer for node in graph if (layer := Layer.of(node)) is not None}
+def folded_layers(graph: ir.Graph) -> dict[ir.Node, FoldedLayer]:
+    return {node: layer for node in graph if (layer := FoldedLayer.of(node)) is not None}

@@ -6,18 +6,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
-from quantize.diagnosis.layers import Layer, layers_in
-from quantize.diagnosis.stored_tensors import Rounding, floats_of, sources_of, stored_of
-from quantize.diagnosis.weight_matching import Unclaimed, same_name
+from quantize.diagnosis.layers import FoldedLayer, folded_layers
+from quantize.diagnosis.stored_tensors import ActivationRounding, floats_of, sources_of, stored_of
+from quantize.diagnosis.weight_matching import WeightMatcher, same_name
 from quantize.graph.dataflow import clamp_bounds, only_moves_values
 from quantize.planning.plan import Use
 from rewrites.layers import BIAS
 from rewrites.values import Array, attribute, input_of, is_op, optional_input, values_by_name
 
-Chain = tuple[Rounding, ...]
+Chain = tuple[ActivationRounding, ...]
 
 # Tools add and drop these freely, so they are looked through in both models and never matched.
-_VEILS = ("Relu", "Clip", "Cast", "Identity", "QuantizeLinear", "DequantizeLinear")
+_TRANSPARENT_OPS = ("Relu", "Clip", "Cast", "Identity", "QuantizeLinear", "DequantizeLinear")
 _RESHAPING_OPS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
@@ -25,8 +25,8 @@ _RESHAPING_OPS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 class Matching:
     """All keys belong to the float model."""
 
-    layers: dict[ir.Node, Layer]
-    twin_layers: dict[ir.Node, Layer] = field(default_factory=dict)
+    layers: dict[ir.Node, FoldedLayer]
+    twin_layers: dict[ir.Node, FoldedLayer] = field(default_factory=dict)
     twin_nodes: dict[ir.Node, ir.Node] = field(default_factory=dict)
     chains: dict[Use, Chain] = field(default_factory=dict)
     # For a layer, what a Mul that the float model lacks did to its input.
@@ -44,15 +44,15 @@ class _Trace:
     factor: Array | None = None
     bounds: tuple[float, float] = (-np.inf, np.inf)
 
-    def rounded(self, rounding: Rounding) -> "_Trace":
+    def rounded(self, rounding: ActivationRounding) -> "_Trace":
         if self.chain and self.chain[-1].steps == rounding.steps and self.chain[-1].factor is self.factor:
             return self
         added = replace(rounding.between(*self.bounds), factor=self.factor)
         return _Trace(self.twin, (*self.chain, added), self.factor)
 
 
-def unveiled(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and is_op(node, *_VEILS):
+def before_transparent_ops(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) is not None and is_op(node, *_TRANSPARENT_OPS):
         value = input_of(node, 0)
     return value
 
@@ -60,9 +60,9 @@ def unveiled(value: ir.Value) -> ir.Value:
 def _uses_of(value: ir.Value | None) -> list[Use]:
     uses = [] if value is None else [(node, index) for node, index in value.uses()]
     for node, index in uses:
-        if index == 0 and is_op(node, *_VEILS):
+        if index == 0 and is_op(node, *_TRANSPARENT_OPS):
             uses += [(reader, place) for reader, place in node.outputs[0].uses()]
-    return [(node, index) for node, index in uses if not is_op(node, *_VEILS)]
+    return [(node, index) for node, index in uses if not is_op(node, *_TRANSPARENT_OPS)]
 
 
 def match(original: ir.Graph, quantized: ir.Graph, results: dict[str, ir.Node]) -> Matching:
@@ -79,8 +79,11 @@ def match(original: ir.Graph, quantized: ir.Graph, results: dict[str, ir.Node]) 
 
 class _Matcher:
     def __init__(self, original: ir.Graph, quantized: ir.Graph) -> None:
-        self._found = Matching(layers_in(original))
-        self._layers, self._unclaimed = layers_in(quantized), Unclaimed(self._found.layers.values())
+        self._found = Matching(folded_layers(original))
+        self._layers, self._weight_matcher = (
+            folded_layers(quantized),
+            WeightMatcher(self._found.layers.values()),
+        )
         self._named = values_by_name(original)
         self._traces = {value: _Trace(self._named.get(value.name or "")) for value in quantized.inputs}
         # For each node in a quantized layer's tail: where it reads, the float use like it, and its counterpart.
@@ -104,14 +107,14 @@ class _Matcher:
         elif not is_op(node, "Shape", "Size", "ArgMax") and not (
             self._visit_layer(self._layers[node]) if node in self._layers else self._visit_other(node)
         ):
-            self._visit_stranger(node)
+            self._visit_unmatched(node)
 
     def _passed_on(self, node: ir.Node) -> _Trace | None:
         trace = self._trace(optional_input(node, 0))
         if is_op(node, "DynamicQuantizeLinear"):
-            return trace.rounded(Rounding())
+            return trace.rounded(ActivationRounding())
         if is_op(node, "QuantizeLinear"):
-            return None if (rounding := Rounding.of(node)) is None else trace.rounded(rounding)
+            return None if (rounding := ActivationRounding.of(node)) is None else trace.rounded(rounding)
         if is_op(node, "Clip") and (bounds := clamp_bounds(node)) is not None:
             if not trace.chain:
                 return replace(trace, bounds=bounds)
@@ -122,12 +125,12 @@ class _Matcher:
             )
         if is_op(node, "Cast") and not ir.DataType(attribute(node, "to")).is_floating_point():
             return _Trace(trace.twin)
-        hides = is_op(node, "Dropout", *_VEILS) or (is_op(node, "Sum") and len(node.inputs) == 1)
+        hides = is_op(node, "Dropout", *_TRANSPARENT_OPS) or (is_op(node, "Sum") and len(node.inputs) == 1)
         return trace if hides else None
 
-    def _visit_layer(self, layer: Layer) -> bool:
+    def _visit_layer(self, layer: FoldedLayer) -> bool:
         trace = self._trace(layer.data)
-        original = self._unclaimed.claim(layer, [node for node, _ in _uses_of(trace.twin)])
+        original = self._weight_matcher.claim(layer, [node for node, _ in _uses_of(trace.twin)])
         if original is None:
             return False
         self._found.twin_layers[original.node], self._found.twin_nodes[original.node] = layer, layer.node
@@ -137,7 +140,7 @@ class _Matcher:
         self._pair_tails(layer, original)
         return True
 
-    def _pair_tails(self, layer: Layer, original: Layer) -> None:
+    def _pair_tails(self, layer: FoldedLayer, original: FoldedLayer) -> None:
         """A tool may fold a tail away or split a bias off. Any other node only seems to belong to the layer."""
         allowed = Counter(affine.node.op_type for affine in original.tail)
         if optional_input(layer.node, BIAS) is None:
@@ -185,7 +188,7 @@ class _Matcher:
     def _named_like(self, value: ir.Value) -> ir.Value | None:
         return self._named.get((value.name or "").removesuffix("_quantized"))
 
-    def _visit_stranger(self, node: ir.Node) -> None:
+    def _visit_unmatched(self, node: ir.Node) -> None:
         trace, y = self._trace(optional_input(node, 0)), node.outputs[0]
         if is_op(node, *_RESHAPING_OPS):
             self._traces[y] = trace
@@ -202,10 +205,14 @@ class _Matcher:
             self._loose += [(node, each) for each in map(self._trace, node.inputs) if each.chain]
             self._found.unmatched += [node.name or ""] if node in self._layers else []
             twin = self._named_like(y)
-            self._traces[y] = _Trace(twin and unveiled(twin))
+            self._traces[y] = _Trace(twin and before_transparent_ops(twin))
 
     def end(self, value: ir.Value, result: ir.Node) -> None:
-        while not self._trace(value).chain and (node := value.producer()) and is_op(node, "ArgMax", *_VEILS):
+        while (
+            not self._trace(value).chain
+            and (node := value.producer())
+            and is_op(node, "ArgMax", *_TRANSPARENT_OPS)
+        ):
             value = input_of(node, 0)
         self._read((result, 0), value)
 
@@ -223,7 +230,11 @@ class _Matcher:
 
 def _reads(original: ir.Node, twins: list[ir.Value | None]) -> bool:
     pairs = zip(twins, original.inputs, strict=False)
-    agree = [value is not None and unveiled(value) is twin for twin, value in pairs if twin is not None]
+    agree = [
+        value is not None and before_transparent_ops(value) is twin
+        for twin, value in pairs
+        if twin is not None
+    ]
     return bool(agree) and all(agree)
 
 

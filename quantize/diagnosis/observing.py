@@ -9,10 +9,10 @@ import onnx_ir as ir
 from quantize.data import Batch
 from quantize.diagnosis.ablation import factor_before
 from quantize.diagnosis.files import QuantizedFile
-from quantize.diagnosis.histograms import Histogram
+from quantize.diagnosis.histograms import LevelHistogram
 from quantize.diagnosis.parts import Part
 from quantize.diagnosis.rescaling import Rescaling
-from quantize.diagnosis.stored_tensors import Rounding, stored_of
+from quantize.diagnosis.stored_tensors import ActivationRounding, stored_of
 from quantize.graph.dataflow import after_clamps
 from quantize.graph.roles import real_positions
 from quantize.metrics.comparison import Noise, run_session
@@ -29,7 +29,7 @@ class _Probe:
     """The tensor of the quantized file that holds a part's result, perhaps as the levels of this grid."""
 
     name: str
-    rounding: Rounding | None
+    rounding: ActivationRounding | None
 
     def values(self, array: Array) -> Array:
         if self.rounding is None:
@@ -53,7 +53,7 @@ def _probe_for(value: ir.Value | None, file: QuantizedFile) -> _Probe | None:
         ):
             break
         if is_op(readers[0], "QuantizeLinear", "DequantizeLinear"):
-            rounding = Rounding.of(readers[0]) if is_op(readers[0], "QuantizeLinear") else None
+            rounding = ActivationRounding.of(readers[0]) if is_op(readers[0], "QuantizeLinear") else None
         value = readers[0].outputs[0]
     return probe
 
@@ -104,30 +104,31 @@ class Observer:
         """By the name of the part."""
         return self._noise.sqnr_db()
 
-    def histograms(self, part: Part) -> list[Histogram]:
+    def histograms(self, part: Part) -> list[LevelHistogram]:
         return [
             *_weight_histograms(part, self._rescaling),
             *(histogram for _, _, histogram in self._grids[part]),
         ]
 
 
-def _grids_of(part: Part) -> list[tuple[ir.Value, Rounding, Histogram]]:
+def _grids_of(part: Part) -> list[tuple[ir.Value, ActivationRounding, LevelHistogram]]:
     grids = {
         (input_of(node, index), rounding.steps): rounding
         for (node, index), chain in part.chains.items()
         for rounding in chain
     }
     return [
-        (x, rounding, Histogram.of_activation(name_of(x), rounding)) for (x, _), rounding in grids.items()
+        (x, rounding, LevelHistogram.of_activation(name_of(x), rounding))
+        for (x, _), rounding in grids.items()
     ]
 
 
-def _weight_histograms(part: Part, rescaling: Rescaling) -> Iterable[Histogram]:
+def _weight_histograms(part: Part, rescaling: Rescaling) -> Iterable[LevelHistogram]:
     if part.layer and part.twin_layer and (stored := part.twin_layer.stored()).scale is not None:
         exact = part.layer.stored().values() * rescaling.weight_factors(part.layer)
-        yield Histogram.of_weight(name_of(input_of(part.node, part.layer.weight_index)), stored, exact)
+        yield LevelHistogram.of_weight(name_of(input_of(part.node, part.layer.weight_index)), stored, exact)
     for index, theirs in part.rounded_constants().items():
         ours, stored = input_of(part.node, index), stored_of(theirs)
-        yield Histogram.of_weight(
+        yield LevelHistogram.of_weight(
             name_of(ours), stored, stored_of(ours).values().reshape(stored.levels.shape)
         )

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from quantize.diagnosis.layers import Layer
-from quantize.diagnosis.matching import Chain, Matching, unveiled
+from quantize.diagnosis.layers import FoldedLayer
+from quantize.diagnosis.matching import Chain, Matching, before_transparent_ops
 from quantize.diagnosis.stored_tensors import sources_of, stored_of
 from quantize.graph.dataflow import only_moves_values
 from quantize.planning.plan import Use
@@ -19,8 +19,8 @@ class Part:
 
     node: ir.Node
     twin: ir.Node | None
-    layer: Layer | None
-    twin_layer: Layer | None
+    layer: FoldedLayer | None
+    twin_layer: FoldedLayer | None
     # The activations that it rounds, by who reads them.
     chains: dict[Use, Chain] = field(default_factory=dict)
 
@@ -43,7 +43,7 @@ class Part:
         return None if self.twin is None else self.twin.outputs[0]
 
     def rounded_constants(self) -> dict[int, ir.Value]:
-        """For a node that is no `Layer`, the twin's constants on grids, by their place among the inputs."""
+        """For a node that is no `FoldedLayer`, the twin's constants on grids, by their place among the inputs."""
         if self.twin is None or self.layer is not None:
             return {}
         return {
@@ -71,9 +71,9 @@ def parts_of(graph: ir.Graph, matching: Matching) -> list[Part]:
     readers: dict[tuple[object, ...], ir.Node] = {}
     for (node, index), chain in matching.chains.items():
         if _is_layer(node):
-            readers.setdefault((unveiled(input_of(node, index)), chain[-1].steps), node)
+            readers.setdefault((before_transparent_ops(input_of(node, index)), chain[-1].steps), node)
     for (node, index), chain in matching.chains.items():
-        tensor = unveiled(input_of(node, index))
+        tensor = before_transparent_ops(input_of(node, index))
         owner = node if _is_layer(node) else readers.get((tensor, chain[-1].steps)) or _writer(tensor) or node
         parts[heads.get(owner, owner)].chains[node, index] = chain
     return [
@@ -83,5 +83,5 @@ def parts_of(graph: ir.Graph, matching: Matching) -> list[Part]:
 
 def _writer(tensor: ir.Value) -> ir.Node | None:
     while (node := tensor.producer()) is not None and only_moves_values(node) and not _is_layer(node):
-        tensor = unveiled(input_of(node, 0))
+        tensor = before_transparent_ops(input_of(node, 0))
     return node

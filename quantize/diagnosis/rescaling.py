@@ -10,7 +10,7 @@ import networkx as nx
 import numpy as np
 import onnx_ir as ir
 
-from quantize.diagnosis.layers import Layer
+from quantize.diagnosis.layers import FoldedLayer
 from quantize.diagnosis.matching import Matching
 from quantize.diagnosis.stored_tensors import sources_of
 from rewrites.values import Array, input_of, is_op
@@ -33,7 +33,7 @@ class _Region:
     """Tensors whose channels can only be rescaled together."""
 
     tensors: set[ir.Value]
-    readers: list[Layer] = field(default_factory=list)
+    readers: list[FoldedLayer] = field(default_factory=list)
     # Whether only layers write and read them.
     closed: bool = True
     decided: bool = False
@@ -103,12 +103,12 @@ class Rescaling:
         factors, axis = self._factors[tensor]
         return _repeated(factors, shape[axis]).reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape)))
 
-    def touches(self, layer: Layer) -> bool:
+    def touches(self, layer: FoldedLayer) -> bool:
         return (
             layer.node in self._matching.factors or layer.data in self._factors or layer.end in self._factors
         )
 
-    def weight_factors(self, layer: Layer) -> Array:
+    def weight_factors(self, layer: FoldedLayer) -> Array:
         """The quantized layer's weight should be the float one's times these. Zero stands for any."""
         if layer.is_table:
             return np.ones((), np.float32)
@@ -117,7 +117,7 @@ class Rescaling:
         factors: Array = layer.by_row(gain * self._of_output(layer)) / layer.by_column(self._of_input(layer))
         return factors
 
-    def bias_error(self, layer: Layer) -> Array:
+    def bias_error(self, layer: FoldedLayer) -> Array:
         """By how much the quantized layer's bias exceeds the float one's, in the float model's units."""
         ours, theirs = (each.gain_and_bias()[1] for each in (layer, self._matching.twin_layers[layer.node]))
         error: Array = theirs / self._of_output(layer) - ours
@@ -128,10 +128,10 @@ class Rescaling:
             self._factors[tensor][0] if tensor in self._factors else np.ones(1, np.float32), count
         )
 
-    def _of_output(self, layer: Layer) -> Array:
+    def _of_output(self, layer: FoldedLayer) -> Array:
         return self._vector(layer.end, layer.channel_shape[0])
 
-    def _of_input(self, layer: Layer) -> Array:
+    def _of_input(self, layer: FoldedLayer) -> Array:
         groups, _, inputs, _ = layer.shape
         factor = self._matching.factors.get(layer.node, np.ones(1, np.float32))
         factors: Array = self._vector(layer.data, groups * inputs) * _repeated(
@@ -139,17 +139,17 @@ class Rescaling:
         )
         return factors
 
-    def _weights(self, layer: Layer) -> tuple[Array, Array]:
+    def _weights(self, layer: FoldedLayer) -> tuple[Array, Array]:
         """The quantized weight, and what is expected of it so far. Rows are brought to one size."""
         got = self._matching.twin_layers[layer.node].stored().values()
         sizes = np.abs(got).max(_ROWS, keepdims=True)
         sizes[sizes == 0] = np.inf
         return got / sizes, layer.stored().values() * (self.weight_factors(layer) / sizes)
 
-    def _set(self, tensors: set[ir.Value], factors: Array, layer: Layer) -> None:
+    def _set(self, tensors: set[ir.Value], factors: Array, layer: FoldedLayer) -> None:
         self._factors.update(dict.fromkeys(tensors, (factors.ravel(), 1 if layer.is_spatial else -1)))
 
-    def _decide_input(self, layer: Layer) -> None:
+    def _decide_input(self, layer: FoldedLayer) -> None:
         """The factors may have been folded into a normalization."""
         if self._regions[layer.data].closed or layer.data in self._factors or layer.data.producer() is None:
             return
@@ -159,7 +159,7 @@ class Rescaling:
         if decisive and layer.shape[1] >= _FEWEST_ROWS and _explains(got, wanted, factors):
             self._set({layer.data}, 1 / factors, layer)
 
-    def _decide_output(self, writer: Layer) -> None:
+    def _decide_output(self, writer: FoldedLayer) -> None:
         region = self._regions[writer.end]
         if region.closed and not region.decided:
             region.decided = True
@@ -173,7 +173,7 @@ class Rescaling:
         if writer.tail and writer.end in self._factors:
             self._factors[writer.node.outputs[0]] = self._factors[writer.end]
 
-    def _agreed(self, region: _Region, factors: Array, writer: Layer) -> Array | None:
+    def _agreed(self, region: _Region, factors: Array, writer: FoldedLayer) -> Array | None:
         """The factors if the readers undo them, from whichever layer has most weights to tell them by."""
         most = writer.shape[2] * writer.shape[3]
         for reader in region.readers:

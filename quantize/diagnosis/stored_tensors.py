@@ -44,7 +44,7 @@ def _level_type(quantize: ir.Node) -> ir.DataType:
 
 
 @dataclass(frozen=True, eq=False)
-class Rounding:
+class ActivationRounding:
     """An activation's grid. The default is that of DynamicQuantizeLinear, which fits it to each batch."""
 
     scale: Array | None = None
@@ -96,7 +96,7 @@ def _spread(vector: Array, axis: int, rank: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A constant: `(levels - zero) * scale`, or just `levels`. The three have one shape, mostly as views."""
 
     levels: Array
@@ -137,12 +137,12 @@ def sources_of(value: ir.Value | None) -> list[ir.Value]:
     return []
 
 
-def stored_of(value: ir.Value) -> Stored:
+def stored_of(value: ir.Value) -> StoredTensor:
     """Evaluate a value that has `sources_of`."""
     *steps, source = sources_of(value)
     array = constant_of(source)
     assert array is not None
-    stored = Stored(array)
+    stored = StoredTensor(array)
     for step in reversed(steps):
         node = step.producer()
         assert node is not None
@@ -154,7 +154,7 @@ def floats_of(value: ir.Value | None) -> Array | None:
     return stored_of(value).values() if value is not None and sources_of(value) else None
 
 
-def _apply(node: ir.Node, stored: Stored) -> Stored:
+def _apply(node: ir.Node, stored: StoredTensor) -> StoredTensor:
     shape = stored.levels.shape
     match node.op_type:
         case "Transpose":
@@ -165,15 +165,15 @@ def _apply(node: ir.Node, stored: Stored) -> Stored:
         case "Clip":
             low, high = (floats_of(optional_input(node, index)) for index in (1, 2))
             clipped = np.clip(stored.values(), -np.inf if low is None else low, high)
-            return Stored(clipped.astype(stored.levels.dtype) if stored.scale is None else clipped)
+            return StoredTensor(clipped.astype(stored.levels.dtype) if stored.scale is None else clipped)
         case "QuantizeLinear":
             (scale, zero), dtype = _grid_for(node, shape), _level_type(node)
             with np.errstate(all="ignore"):
                 levels = stored.values() / scale
                 levels = levels if dtype.is_floating_point() else np.rint(levels) + zero
-                return Stored(np.clip(levels, *_limits(dtype)).astype(dtype.numpy()))
+                return StoredTensor(np.clip(levels, *_limits(dtype)).astype(dtype.numpy()))
         case "DequantizeLinear":
-            return Stored(
+            return StoredTensor(
                 stored.levels, *_grid_for(node, shape), stored_of(input_of(node, 1)).levels.size == 1
             )
     return stored

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 import numpy as np
 import onnx_ir as ir
 
-from quantize.diagnosis.layers import Layer
+from quantize.diagnosis.layers import FoldedLayer
 from rewrites.values import Array
 
 _CORNER = (slice(32), slice(32), slice(64), slice(9))
@@ -22,7 +22,7 @@ def same_name(quantized: ir.Node, original: ir.Node) -> bool:
     return (quantized.name or "").removesuffix("_quant").removesuffix("_Q4") == original.name
 
 
-def _kind(layer: Layer) -> tuple[object, ...]:
+def _kind(layer: FoldedLayer) -> tuple[object, ...]:
     return layer.node.op_type.replace("Gemm", "MatMul"), layer.shape
 
 
@@ -33,23 +33,23 @@ def _unit_signs(corner: Array) -> Array:
     return unit
 
 
-def _corner(layer: Layer) -> Array:
+def _corner(layer: FoldedLayer) -> Array:
     return layer.stored().rearranged(lambda array: array[_CORNER]).values()
 
 
-class Unclaimed:
+class WeightMatcher:
     """The float layers that no quantized layer was found to come from yet."""
 
-    def __init__(self, layers: Iterable[Layer]) -> None:
-        self._by_kind: dict[tuple[object, ...], dict[ir.Node, Layer]] = defaultdict(dict)
-        self._signs: dict[Layer, Array] = {}
+    def __init__(self, layers: Iterable[FoldedLayer]) -> None:
+        self._by_kind: dict[tuple[object, ...], dict[ir.Node, FoldedLayer]] = defaultdict(dict)
+        self._signs: dict[FoldedLayer, Array] = {}
         for layer in layers:
             self._by_kind[_kind(layer)][layer.node] = layer
             corner, gain = _corner(layer), layer.by_row(layer.gain_and_bias()[0])[_CORNER]
             # Folding a batch normalization may flip rows.
             self._signs[layer] = np.stack([_unit_signs(corner), _unit_signs(corner * gain)])
 
-    def claim(self, quantized: Layer, readers: Collection[ir.Node]) -> Layer | None:
+    def claim(self, quantized: FoldedLayer, readers: Collection[ir.Node]) -> FoldedLayer | None:
         """`readers` are the float nodes that are known to read the same tensor as the quantized layer."""
         waiting, signs = self._by_kind[_kind(quantized)], _unit_signs(_corner(quantized))
 

@@ -36,7 +36,7 @@ def opset_for(quantizer: Quantizer, target: Target) -> int:
 
 
 @dataclass(frozen=True)
-class IntegerGrid:
+class ExportParameters:
     grid: Grid
     axis: int | None
     low: Array
@@ -118,9 +118,9 @@ class IntegerGrid:
         return levels
 
 
-def _integer_grids(graph: ir.Graph, target: Target) -> dict[Quantizer, IntegerGrid]:
+def _export_parameters(graph: ir.Graph, target: Target) -> dict[Quantizer, ExportParameters]:
     """The planner limits its own weights to 7 bits. Any other operand that could saturate is stored as uint8."""
-    grids = {quantizer: IntegerGrid.of(quantizer) for quantizer in quantizers_in(graph)}
+    grids = {quantizer: ExportParameters.of(quantizer) for quantizer in quantizers_in(graph)}
     if not target.saturates:
         return grids
     signed = {quantizer for quantizer, grid in grids.items() if grid.dtype == ir.DataType.INT8}
@@ -146,7 +146,7 @@ class Pairs:
 
     def __init__(self, op: Builder, target: Target) -> None:
         self.op, self.target = op, target
-        self.grids = _integer_grids(op.graph, target)
+        self.grids = _export_parameters(op.graph, target)
         # The quantizer of each dequantized weight that has one scale.
         self.tables: dict[ir.Value, Quantizer] = {}
         self._parameters: dict[Quantizer, tuple[ir.Value, ir.Value]] = {}

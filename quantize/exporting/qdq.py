@@ -48,7 +48,7 @@ def to_qdq(model: ir.Model, target: Target, fused_at_load: bool) -> ir.Model:
         quantizer.imported for quantizer in quantizers_in(graph)
     )
     at_risk = products_at_risk(graph) if tunes and fused_at_load else set()
-    _write(Pairs(op, target), shields=tunes or (target.style == "onnxruntime" and target.saturates))
+    _write(Pairs(op, target), barriers=tunes or (target.style == "onnxruntime" and target.saturates))
     prune(graph)
     for product in [node for node in graph if node in at_risk]:
         keep_integer(op, product)
@@ -63,7 +63,7 @@ def to_qdq(model: ir.Model, target: Target, fused_at_load: bool) -> ir.Model:
     return model
 
 
-def _write(pairs: Pairs, shields: bool) -> None:
+def _write(pairs: Pairs, barriers: bool) -> None:
     op, activations = pairs.op, ActivationWriter(pairs)
     if pairs.target.static:
         count_indices_from_start(op)
@@ -79,7 +79,7 @@ def _write(pairs: Pairs, shields: bool) -> None:
                     activations.write(quantizer)
         elif SHARES_GRID in node.metadata_props:
             activations.write_shared(node)
-        elif shields and should_stay_float(node):
+        elif barriers and should_stay_float(node):
             keep_float(op, node)
 
 

@@ -20,12 +20,12 @@ PADDING_MASK = "attention_mask"
 
 @dataclass(frozen=True)
 class Head:
-    """A float result of the model. `link` is the op type that makes it a probability, if any does."""
+    """A float result of the model. `activation` is the op type that makes it a probability, if any does."""
 
     name: str
     value: ir.Value
     logits: ir.Value
-    link: str | None = None
+    activation: str | None = None
     axis: int = -1
 
 
@@ -38,10 +38,14 @@ def heads_of(graph: ir.Graph) -> list[Head]:
             continue
         if value in heads and not is_float(output):
             continue
-        link = _look_through(value, "Identity", past_quantizers=True).producer()
-        if link is not None and is_op(link, "Softmax", "LogSoftmax", "Sigmoid"):
+        activation = _look_through(value, "Identity", past_quantizers=True).producer()
+        if activation is not None and is_op(activation, "Softmax", "LogSoftmax", "Sigmoid"):
             heads[value] = Head(
-                name_of(output), value, input_of(link, 0), link.op_type, attribute(link, "axis", -1)
+                name_of(output),
+                value,
+                input_of(activation, 0),
+                activation.op_type,
+                attribute(activation, "axis", -1),
             )
         else:
             heads[value] = Head(name_of(output), value, value)
@@ -87,11 +91,11 @@ class LabelLayout:
                 )
             axis = (
                 head.axis
-                if head.link
+                if head.activation
                 else next((a for a in (1, -1) if _sums_to_one(labels, scores, a)), None)
             )
-            return cls(None if head.link == "Sigmoid" else axis, indexed=False)
-        axes = [head.axis] if head.link in ("Softmax", "LogSoftmax") else [-1, 1]
+            return cls(None if head.activation == "Sigmoid" else axis, indexed=False)
+        axes = [head.axis] if head.activation in ("Softmax", "LogSoftmax") else [-1, 1]
         # Square scores fit both ways: images have their classes first, and sequences last.
         for axis in reversed(axes) if scores.ndim > 3 else axes:
             if (
@@ -121,7 +125,7 @@ class LabelLayout:
         """For each labelled position, whether the scores pick its label."""
         dense = self.dense(labels, scores.shape)
         if self.axis is None:
-            return np.ravel((scores > (0.5 if head.link else 0.0)) == (dense > 0.5))
+            return np.ravel((scores > (0.5 if head.activation else 0.0)) == (dense > 0.5))
         right: Array = scores.argmax(self.axis) == dense.argmax(self.axis)
         return right[dense.any(self.axis)]
 

@@ -88,7 +88,7 @@ class Noise:
 
 
 @dataclass
-class Glimpse:
+class SampleOutputs:
     """What a comparison sees on its way, so that verifying a file needs no runs of its own."""
 
     # Both models' outputs for the `first_batches`.
@@ -129,11 +129,14 @@ def compare_models(
     options: CompareOptions,
     progress: Progress,
     session: ort.InferenceSession | None = None,
-    glimpse: Glimpse | None = None,
+    sample_outputs: SampleOutputs | None = None,
 ) -> Comparison:
     """Compare the file, which may have a `session` already, with the float model, which is spent."""
     head = labelled_head(heads_of(reference.graph), options.label_output)
-    session, glimpse = session or default_session(path, options.threads), glimpse or Glimpse()
+    session, sample_outputs = (
+        session or default_session(path, options.threads),
+        sample_outputs or SampleOutputs(),
+    )
     names = _comparable_outputs(reference.graph, session, path)
     # A program uses the weights where they lie; a second default session would hold two more copies.
     program = open_program(reference, native_backend(options.threads))
@@ -144,11 +147,13 @@ def compare_models(
         got = run_session(session, names, batch)
         middle = time.perf_counter()
         wanted = program.run(batch.inputs)
-        glimpse.float_seconds = min(glimpse.float_seconds, (time.perf_counter() - middle) / batch.count)
-        glimpse.seconds = min(glimpse.seconds, (middle - start) / batch.count)
+        sample_outputs.float_seconds = min(
+            sample_outputs.float_seconds, (time.perf_counter() - middle) / batch.count
+        )
+        sample_outputs.seconds = min(sample_outputs.seconds, (middle - start) / batch.count)
         if seen < _BATCH_SIZE:
-            glimpse.wanted.append(wanted)
-            glimpse.got.append(got)
+            sample_outputs.wanted.append(wanted)
+            sample_outputs.got.append(got)
         seen += batch.count
         for name in names:
             if wanted[name].shape != got[name].shape:
@@ -185,7 +190,7 @@ def _comparable_outputs(graph: ir.Graph, session: ort.InferenceSession, path: Pa
 
 def _class_axis(head: Head, scores: Array) -> int | None:
     """Without labels, only a Softmax or a row of scores per sample suggests classes."""
-    axis = head.axis if head.link in ("Softmax", "LogSoftmax") else 1 if scores.ndim == 2 else None
+    axis = head.axis if head.activation in ("Softmax", "LogSoftmax") else 1 if scores.ndim == 2 else None
     return axis if axis is not None and scores.ndim > 1 and scores.shape[axis] > 1 else None
 
 

@@ -25,7 +25,7 @@ class Latency:
         return self.quantized_ms / self.float_ms
 
 
-def race(
+def time_in_turns(
     original: ort.InferenceSession,
     quantized: ort.InferenceSession,
     batch: Batch,

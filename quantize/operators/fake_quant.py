@@ -44,7 +44,9 @@ def fake_quantize(
     op: Builder, grid: Grid, channels: Channels, low: ir.Value, high: ir.Value, multiply: bool
 ) -> ir.Value:
     low = usable_range(op, grid, low, high)
-    y: ir.Value = grid.snap(op, channels.x, channels.spread(op, low), channels.spread(op, high), multiply)
+    y: ir.Value = grid.fake_quantize(
+        op, channels.x, channels.spread(op, low), channels.spread(op, high), multiply
+    )
     return y
 
 

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from rewrites.errors import QuantizeError
 from rewrites.values import attribute
 
-Rounding = Literal["tensorflow", "onnx", "float8e4m3fn"]
+RoundingMode = Literal["tensorflow", "onnx", "float8e4m3fn"]
 # An ir.Value for a builder, and a float32 array for NUMPY.
 Tensor = Any
 
@@ -62,12 +62,12 @@ class Grid:
     num_bits: int = 8
     narrow_range: bool = False
     symmetric: bool = False
-    rounding: Rounding = "tensorflow"
+    rounding: RoundingMode = "tensorflow"
 
     def __post_init__(self) -> None:
         if not isinstance(self.num_bits, Integral) or not 2 <= self.num_bits <= 16:
             raise QuantizeError(f"num_bits is {self.num_bits!r}; pass a whole number from 2 to 16")
-        if self.rounding not in get_args(Rounding):
+        if self.rounding not in get_args(RoundingMode):
             raise QuantizeError(f"rounding is {self.rounding!r}; pass 'tensorflow', 'onnx' or 'float8e4m3fn'")
         if self.is_float8 and (self.num_bits, bool(self.narrow_range), bool(self.symmetric)) != (
             8,
@@ -173,7 +173,7 @@ class Grid:
         steps = op.Mul(distance, inverse) if multiply else op.Div(distance, scale)
         return op.Where(nudged.is_empty, 0.0, op.Floor(op.Add(op.Sub(steps, zero_point), 0.5)))
 
-    def snap(self, op: Ops, x: Tensor, low: Tensor, high: Tensor, multiply: bool = False) -> Tensor:
+    def fake_quantize(self, op: Ops, x: Tensor, low: Tensor, high: Tensor, multiply: bool = False) -> Tensor:
         """x fake-quantized. The range must broadcast against x."""
         return op.Mul(self.count_steps(op, x, low, high, multiply), self.scale(op, low, high))
 

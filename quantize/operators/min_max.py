@@ -17,7 +17,7 @@ from rewrites.autodiff import GradientBuilder, gradient
 from rewrites.autodiff.engine import Gradients
 from rewrites.bodies import body
 from rewrites.builder import DOMAIN, Builder
-from rewrites.signatures import FLOAT32, SIGNATURES, Signature, like_inputs
+from rewrites.signatures import FLOAT32, SIGNATURES, OperatorSignature, like_inputs
 from rewrites.values import attribute, input_of
 
 ARGS, VARS, PER_CHANNEL = FORWARD = tuple(
@@ -61,8 +61,8 @@ def _declare(forward: str) -> None:
         attributes |= {"min": -6.0, "max": 6.0}
     else:
         inputs |= {"min": FLOAT32, "max": FLOAT32}
-    SIGNATURES[forward] = Signature(inputs, like_inputs(0), attributes, _check)
-    SIGNATURES[f"{forward}Gradient"] = Signature(
+    SIGNATURES[forward] = OperatorSignature(inputs, like_inputs(0), attributes, _check)
+    SIGNATURES[f"{forward}Gradient"] = OperatorSignature(
         {"gradients": FLOAT32, **inputs},
         like_inputs(*range(1, len(inputs) + 1)),
         attributes,

@@ -8,7 +8,7 @@ from quantize.operators.fake_quant import check_fixed_range
 from quantize.operators.grid import Grid
 from quantize.operators.quantizers import MAX, MAX_STEP, MIN, MIN_BIASED, SCALE, may_train
 from rewrites.errors import QuantizeError
-from rewrites.signatures import FLOAT32, SIGNATURES, Signature, like_inputs
+from rewrites.signatures import FLOAT32, SIGNATURES, OperatorSignature, like_inputs
 from rewrites.values import attribute, input_of, optional_input
 
 _HIDDEN = range(MIN_BIASED, MAX_STEP + 1)
@@ -36,20 +36,20 @@ def _check_moving_average(node: ir.Node) -> None:
         )
 
 
-SIGNATURES["FixedQuantize"] = Signature(
+SIGNATURES["FixedQuantize"] = OperatorSignature(
     {"x": FLOAT32},
     like_inputs(0),
     {**_GRID, "min": -6.0, "max": 6.0},
     lambda node: check_fixed_range(node, Grid.of(node)),
 )
-SIGNATURES["LastValueQuantize"] = Signature(
+SIGNATURES["LastValueQuantize"] = OperatorSignature(
     {**_VARIABLE_INPUTS, "floor": FLOAT32},
     like_inputs(0, MIN, MAX, MIN),
     {**_RANGED, "is_training": 1},
     _check_ranged,
     optional_inputs=2,
 )
-SIGNATURES["MovingAvgQuantize"] = Signature(
+SIGNATURES["MovingAvgQuantize"] = OperatorSignature(
     {**_VARIABLE_INPUTS, **dict.fromkeys(_HIDDEN_NAMES, FLOAT32)},
     like_inputs(0, MIN, MAX, MIN, *_HIDDEN),
     {**_RANGED, "is_training": 1, "ema_weight": 0.001},
@@ -57,7 +57,7 @@ SIGNATURES["MovingAvgQuantize"] = Signature(
     optional_inputs=1 + len(_HIDDEN),
     optional_outputs=len(_HIDDEN),
 )
-SIGNATURES["FakeQuantizeGrad"] = Signature(
+SIGNATURES["FakeQuantizeGrad"] = OperatorSignature(
     dict.fromkeys(("dy", "x", "min", "max"), FLOAT32),
     like_inputs(1, 2, 3),
     _RANGED,

@@ -13,7 +13,7 @@ from rewrites.bodies import body
 from rewrites.builder import DOMAIN, Builder
 from rewrites.errors import QuantizeError
 from rewrites.guards import is_finite, narrowed, require_shape, widened
-from rewrites.signatures import FLOATS, SIGNATURES, Signature, like_inputs
+from rewrites.signatures import FLOATS, SIGNATURES, OperatorSignature, like_inputs
 from rewrites.values import attribute, input_of
 
 FORWARD, GRAD = "QuantizeAndDequantizeV4", "QuantizeAndDequantizeV4Grad"
@@ -54,8 +54,8 @@ _ATTRIBUTES = {
     "narrow_range": 0,
     "axis": -1,
 }
-SIGNATURES[FORWARD] = Signature(_INPUTS, like_inputs(0), _ATTRIBUTES, _check_forward)
-SIGNATURES[GRAD] = Signature(
+SIGNATURES[FORWARD] = OperatorSignature(_INPUTS, like_inputs(0), _ATTRIBUTES, _check_forward)
+SIGNATURES[GRAD] = OperatorSignature(
     {"gradients": FLOATS, **_INPUTS},
     like_inputs(1, 2, 3),
     {"axis": -1},

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from quantize.graph.blocks import Blocks
 from quantize.graph.quantizer import quantizers_in
 from quantize.graph.record import LEARNED_RANGES, TRAINABLE_VARIABLES, Record
-from quantize.optim.optimizers import Pace
+from quantize.optim.optimizers import LearningRate
 from rewrites.values import Array, array_of, name_of
 
 # For an error of 1, and relative to the size of what moves.
@@ -23,7 +23,9 @@ _LARGEST_ERROR = 0.3
 _FEW_STEPS = 15
 
 
-def choose_paces(graph: ir.Graph, error: float, learning_rate: float | None) -> dict[str, Pace]:
+def choose_learning_rates(
+    graph: ir.Graph, error: float, learning_rate: float | None
+) -> dict[str, LearningRate]:
     """A pace for each parameter and learned range. `error` is the outputs' noise relative to their signal."""
     record = Record.of(graph)
     weights = [quantizer for quantizer in quantizers_in(graph) if quantizer.is_weight]
@@ -32,20 +34,20 @@ def choose_paces(graph: ir.Graph, error: float, learning_rate: float | None) -> 
     error = min(max(error, hidden), _LARGEST_ERROR)
     axes = {name_of(quantizer.x): quantizer.axis for quantizer in weights}
     axes |= {name_of(blocks.weight): blocks.channel_axis for blocks in map(Blocks.of, weights) if blocks}
-    paces = {}
+    rates = {}
     for name in record.collection(TRAINABLE_VARIABLES):
         if learning_rate is None:
-            paces[name] = Pace(
+            rates[name] = LearningRate(
                 error * _unit(array_of(graph.initializers[name]), axes.get(name)), normalized=True
             )
         else:
-            paces[name] = Pace(np.array(learning_rate), normalized=False)
+            rates[name] = LearningRate(np.array(learning_rate), normalized=False)
     # A weight's range moves its outer levels by more steps, the more there are, and that undoes their rounding.
     steps = {name_of(end): q.grid.steps for q in weights if not q.is_fixed for end in q.range_variables}
     for name in record.collection(LEARNED_RANGES):
         rate = 0.0 if learning_rate == 0 else error * _RANGE_RATE * min(1, _FEW_STEPS / steps.get(name, 1))
-        paces[name] = Pace(np.array(rate), normalized=True, logarithmic=True)
-    return paces
+        rates[name] = LearningRate(np.array(rate), normalized=True, logarithmic=True)
+    return rates
 
 
 def _unit(parameter: Array, channel_axis: int | None) -> Array:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from quantize.graph.quantizer import quantizers_in
 from quantize.graph.record import Record
 from quantize.operators.quantizers import MIN, MIN_BIASED
-from rewrites.program import Bank
+from rewrites.program import VariableStore
 from rewrites.values import Array, is_float, name_of
 
 _LEAST, _GREATEST, _MEAN = BLOCKS = ("least", "greatest", "mean")
@@ -29,12 +29,14 @@ def blocks_to_merge(graph: ir.Graph) -> dict[str, list[str]]:
     return {block: [name for name in observed if kinds.get(name, _MEAN) == block] for block in BLOCKS}
 
 
-def own_blocks(bank: Bank) -> list[Array]:
-    return [bank.block(name) for name in BLOCKS]
+def own_blocks(store: VariableStore) -> list[Array]:
+    return [store.block(name) for name in BLOCKS]
 
 
-def merge(bank: Bank, blocks_by_rank: Sequence[list[Array]], samples_by_rank: Sequence[int]) -> None:
+def merge(
+    store: VariableStore, blocks_by_rank: Sequence[list[Array]], samples_by_rank: Sequence[int]
+) -> None:
     least, greatest, means = map(np.array, zip(*blocks_by_rank, strict=True))
-    bank.block(_LEAST)[...] = least.min(axis=0)
-    bank.block(_GREATEST)[...] = greatest.max(axis=0)
-    bank.block(_MEAN)[...] = np.asarray(samples_by_rank, np.float64) @ means / sum(samples_by_rank)
+    store.block(_LEAST)[...] = least.min(axis=0)
+    store.block(_GREATEST)[...] = greatest.max(axis=0)
+    store.block(_MEAN)[...] = np.asarray(samples_by_rank, np.float64) @ means / sum(samples_by_rank)

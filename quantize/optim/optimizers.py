@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from quantize.optim.settings import FitSettings
 from rewrites.builder import DOMAIN, Builder
-from rewrites.program import Bank
+from rewrites.program import VariableStore
 from rewrites.values import Array, array_of, name_of
 
 _MOMENTUM, _SQUARE_DECAY = 0.9, 0.999
@@ -19,7 +19,7 @@ _WARM_UP_SHARE = 0.05
 
 
 @dataclass(frozen=True)
-class Pace:
+class LearningRate:
     """How far one step moves a variable at most. `rate` may vary by channel."""
 
     rate: Array
@@ -33,16 +33,16 @@ class Pace:
 class State:
     """A graph's variables: what each starts from, and the output that holds its next value.
 
-    Those that a kernel updates `in_place` have no such output. The kernels' `receipts` keep them in the graph.
+    Those that a kernel updates `in_place` have no such output. The kernels' `completion_flags` keep them in the graph.
     """
 
     initial: dict[str, Array] = field(default_factory=dict)
     updates: dict[str, str] = field(default_factory=dict)
     in_place: set[str] = field(default_factory=set)
-    receipts: list[ir.Value] = field(default_factory=list)
+    completion_flags: list[ir.Value] = field(default_factory=list)
 
-    def bank(self, blocks: Mapping[str, Sequence[str]] | None = None) -> Bank:
-        return Bank(self.initial, self.in_place, blocks)
+    def store(self, blocks: Mapping[str, Sequence[str]] | None = None) -> VariableStore:
+        return VariableStore(self.initial, self.in_place, blocks)
 
     def zeros(self, op: Builder, name: str, like: ir.Value | None = None) -> ir.Value:
         """A new variable. It is an input, as an initializer would only be a second copy of the zeros."""
@@ -61,34 +61,38 @@ def add_optimizer(
     op: Builder,
     state: State,
     gradients: Mapping[ir.Value, ir.Value],
-    paces: Mapping[str, Pace],
+    rates: Mapping[str, LearningRate],
     settings: FitSettings,
 ) -> None:
     done = state.zeros(op, "optimizer/step")
     step = op.Add(done, 1.0)
     state.update(op, done, step)
-    throttle = _schedule(op, step, settings)
+    schedule_factor = _schedule(op, step, settings)
     if settings.optimizer == "adam":
         # Both averages start from 0, which this undoes.
         square_bias, bias = (
             op.Sub(1.0, op.Pow(op.constant(decay), step)) for decay in (_SQUARE_DECAY, _MOMENTUM)
         )
-        throttle = op.Mul(throttle, op.Div(op.Sqrt(square_bias), bias))
+        schedule_factor = op.Mul(schedule_factor, op.Div(op.Sqrt(square_bias), bias))
     if settings.max_gradient_norm is not None:
         gradients = _clipped(op, gradients, float(settings.max_gradient_norm))
     for variable, gradient in gradients.items():
-        pace = paces[name_of(variable)]
-        if settings.optimizer == "adam" and _suits_kernel(variable, pace):
-            _adam_in_kernel(op, state, variable, gradient, pace.rate.astype(np.float32), throttle)
+        learning_rate = rates[name_of(variable)]
+        if settings.optimizer == "adam" and _suits_kernel(variable, learning_rate):
+            _adam_in_kernel(
+                op, state, variable, gradient, learning_rate.rate.astype(np.float32), schedule_factor
+            )
             continue
-        slope = op.Mul(gradient, variable) if pace.logarithmic else gradient
+        slope = op.Mul(gradient, variable) if learning_rate.logarithmic else gradient
         if settings.optimizer == "adam":
             direction = _adam(op, state, variable, slope)
         else:
-            direction = _sgd(op, state, variable, slope, pace.normalized)
-        move = op.Mul(direction, op.Mul(throttle, pace.rate.astype(np.float32)))
+            direction = _sgd(op, state, variable, slope, learning_rate.normalized)
+        move = op.Mul(direction, op.Mul(schedule_factor, learning_rate.rate.astype(np.float32)))
         state.update(
-            op, variable, op.Div(variable, op.Exp(move)) if pace.logarithmic else op.Sub(variable, move)
+            op,
+            variable,
+            op.Div(variable, op.Exp(move)) if learning_rate.logarithmic else op.Sub(variable, move),
         )
 
 
@@ -99,21 +103,21 @@ def _clipped(op: Builder, gradients: Mapping[ir.Value, ir.Value], limit: float) 
     return {variable: op.Mul(gradient, factor) for variable, gradient in gradients.items()}
 
 
-def _suits_kernel(variable: ir.Value, pace: Pace) -> bool:
-    varying_axes = sum(size != 1 for size in pace.rate.shape)
-    return variable.dtype == ir.DataType.FLOAT and not pace.logarithmic and varying_axes <= 1
+def _suits_kernel(variable: ir.Value, learning_rate: LearningRate) -> bool:
+    varying_axes = sum(size != 1 for size in learning_rate.rate.shape)
+    return variable.dtype == ir.DataType.FLOAT and not learning_rate.logarithmic and varying_axes <= 1
 
 
 def _adam_in_kernel(
-    op: Builder, state: State, variable: ir.Value, gradient: ir.Value, rate: Array, throttle: ir.Value
+    op: Builder, state: State, variable: ir.Value, gradient: ir.Value, rate: Array, schedule_factor: ir.Value
 ) -> None:
     """One pass over memory, and no second copy of the averages or, where that is safe, of the variable."""
-    in_place = _is_spent_by(gradient, variable)
+    in_place = _is_unread_after(gradient, variable)
     averages = [state.zeros(op, f"optimizer/{variable.name}/{name}", variable) for name in ("mean", "square")]
     done, *following = op.custom(
         "AdamUpdate",
-        *(variable, gradient, *averages, op.constant(rate.squeeze()), throttle),
-        like=[throttle] if in_place else [throttle, variable],
+        *(variable, gradient, *averages, op.constant(rate.squeeze()), schedule_factor),
+        like=[schedule_factor] if in_place else [schedule_factor, variable],
         axis=next((axis - rate.ndim for axis, size in enumerate(rate.shape) if size != 1), 0),
         mean_weight=1.0 - _MOMENTUM,
         square_weight=1.0 - _SQUARE_DECAY,
@@ -123,12 +127,12 @@ def _adam_in_kernel(
     if in_place:
         state.initial[name_of(variable)] = array_of(variable)
         state.in_place.add(name_of(variable))
-        state.receipts.append(done)
+        state.completion_flags.append(done)
     else:
         state.update(op, variable, *following)
 
 
-def _is_spent_by(gradient: ir.Value, variable: ir.Value) -> bool:
+def _is_unread_after(gradient: ir.Value, variable: ir.Value) -> bool:
     """Whether nothing reads the variable's memory once its gradient is known.
 
     Our kernels give no views of their inputs, and onnxruntime neither merges nor moves them.

@@ -11,7 +11,7 @@ from quantize.graph.modes import STEP_VARIABLE
 from quantize.graph.record import GLOBAL_VARIABLES, Record
 from quantize.optim import merging
 from quantize.optim.objective import Objective
-from quantize.optim.optimizers import Pace, State, add_optimizer
+from quantize.optim.optimizers import LearningRate, State, add_optimizer
 from quantize.optim.settings import FitSettings
 from quantize.runtime.backend import open_program
 from quantize.runtime.cpu.before_gradients import CheapenGradientsPass
@@ -34,13 +34,13 @@ _GRADIENTS = "gradients"
 
 
 class Step:
-    """Trains the variables in `banks`. If it is `uniform`, every part of a batch has the example's shapes."""
+    """Trains the variables in `stores`. If it is `uniform`, every part of a batch has the example's shapes."""
 
     def __init__(
         self,
         model: ir.Model,
         objective: Objective,
-        paces: Mapping[str, Pace],
+        rates: Mapping[str, LearningRate],
         settings: FitSettings,
         backend: Backend,
         example: Batch,
@@ -54,13 +54,13 @@ class Step:
         blocks = merging.blocks_to_merge(model.graph) if ranks.size > 1 else {}
         model = _specialized(model, example if uniform else None, objective.opset)
         CheapenGradientsPass()(model)
-        FuseGeluPass(paces)(model)
+        FuseGeluPass(rates)(model)
         graph, record = model.graph, Record.of(model.graph)
         op = GradientBuilder(graph, "training", on_missing=self.obstacles.append, overrides=FUSED_RULES)
         ends = objective.add_loss(op)
         self._target_names = ends.inputs
         loss = op.Sum(*(ends.terms if in_one_go else self._weighted(op, ends.terms)))
-        gradients = self._differentiate(op, loss, find_values(graph, list(paces)))
+        gradients = self._differentiate(op, loss, find_values(graph, list(rates)))
         self.trained = {name_of(variable): array_of(variable).size for variable in gradients}
         self._loss = name_of(op.output("loss", loss))
         without_updates = set(graph)
@@ -72,19 +72,19 @@ class Step:
         self._update = None
         self._sums: list[str] = []
         if in_one_go:
-            add_optimizer(op, state, gradients, paces, settings)
-            self.banks = [state.bank()]
+            add_optimizer(op, state, gradients, rates, settings)
+            self.stores = [state.store()]
         else:
-            updater, optimizer_state = self._accumulate(op, state, gradients, paces, settings)
-            self.banks = [state.bank(blocks | {_GRADIENTS: self._sums}), optimizer_state.bank()]
+            updater, optimizer_state = self._accumulate(op, state, gradients, rates, settings)
+            self.stores = [state.store(blocks | {_GRADIENTS: self._sums}), optimizer_state.store()]
             _finish(updater.graph, optimizer_state)
-            self._update = open_program(updater, backend, self.banks[::-1], optimizer_state.updates)
+            self._update = open_program(updater, backend, self.stores[::-1], optimizer_state.updates)
         _finish(graph, state, self._loss)
         # A gradient is freed, and still in the cache, if its update follows at once.
         run_early(graph, set(graph) - without_updates)
-        self._program = open_program(model, replace(backend, in_order=True), self.banks, state.updates)
+        self._program = open_program(model, replace(backend, in_order=True), self.stores, state.updates)
         # What each rank contributes to a step.
-        self.shared_bytes = sum(self.banks[0].block(name).nbytes for name in (*blocks, _GRADIENTS) if blocks)
+        self.shared_bytes = sum(self.stores[0].block(name).nbytes for name in (*blocks, _GRADIENTS) if blocks)
 
     def _weighted(self, op: Builder, terms: list[ir.Value]) -> list[ir.Value]:
         """Each term by the share that this part has in it, so that the parts' losses add up to the batch's."""
@@ -112,7 +112,7 @@ class Step:
         op: Builder,
         state: State,
         gradients: Mapping[ir.Value, ir.Value],
-        paces: Mapping[str, Pace],
+        rates: Mapping[str, LearningRate],
         settings: FitSettings,
     ) -> tuple[ir.Model, State]:
         """Let the graph add up its gradients, and make a second one that applies the sums."""
@@ -132,7 +132,7 @@ class Step:
             sums[twin] = ir.Value(name=total.name, type=total.type, shape=total.shape)
         updater.graph.inputs.extend(sums.values())
         optimizer_state = State()
-        add_optimizer(updater, optimizer_state, sums, paces, settings)
+        add_optimizer(updater, optimizer_state, sums, rates, settings)
         return ir.Model(updater.graph, ir_version=10), optimizer_state
 
     def fits(self, parts: Sequence[Batch]) -> bool:
@@ -144,21 +144,21 @@ class Step:
         """Take one step on this rank's share of a batch, and return the batch's loss from before the step."""
         if self._update is None:
             return self._run_part(parts[0], {})
-        bank, weights = self.banks[0], np.array([self._objective.weights(part) for part in parts])
+        store, weights = self.stores[0], np.array([self._objective.weights(part) for part in parts])
         totals = np.sum(self._ranks.gather(weights.sum(axis=0)), axis=0)
         shares = (weights / np.where(totals > 0, totals, 1)).astype(np.float32)
-        steps_before, loss = bank.current.get(STEP_VARIABLE, np.zeros(())).copy(), 0.0
+        steps_before, loss = store.current.get(STEP_VARIABLE, np.zeros(())).copy(), 0.0
         for index, part in enumerate(parts):
             # The graph counts its runs, but its delays are meant in steps.
-            if STEP_VARIABLE in bank.current:
-                bank.set(STEP_VARIABLE, steps_before)
+            if STEP_VARIABLE in store.current:
+                store.set(STEP_VARIABLE, steps_before)
             feeds = {self._shares: shares[index], self._carry: np.array(index > 0, np.float32)}
             loss += self._run_part(part, feeds)
         if self._ranks.size > 1:
-            self._ranks.add_up(bank.block(_GRADIENTS))
-            own = loss, merging.own_blocks(bank), sum(part.count for part in parts)
+            self._ranks.add_up(store.block(_GRADIENTS))
+            own = loss, merging.own_blocks(store), sum(part.count for part in parts)
             losses, blocks, counts = zip(*self._ranks.gather(own), strict=True)
-            merging.merge(bank, blocks, counts)
+            merging.merge(store, blocks, counts)
             loss = sum(losses)
         self._update.run({})
         return loss
@@ -171,7 +171,7 @@ class Step:
         """All that carries over from one step to the next, and is overwritten by it."""
         sums = set(self._sums)
         return {
-            name: array for bank in self.banks for name, array in bank.current.items() if name not in sums
+            name: array for store in self.stores for name, array in store.current.items() if name not in sums
         }
 
     def restore(self, variables: Mapping[str, Array]) -> None:
@@ -180,9 +180,9 @@ class Step:
         ]
         if shapes[0] != shapes[1]:
             raise QuantizeError("the saved state has other variables than this release trains; start again")
-        for bank in self.banks:
-            for name in bank.current.keys() & variables.keys():
-                bank.set(name, variables[name])
+        for store in self.stores:
+            for name in store.current.keys() & variables.keys():
+                store.set(name, variables[name])
 
 
 def _shapes_of(batch: Batch) -> list[tuple[int, ...]]:
@@ -192,9 +192,9 @@ def _shapes_of(batch: Batch) -> list[tuple[int, ...]]:
 def _finish(graph: ir.Graph, state: State, *results: str) -> None:
     """Keep what these results and the updates need."""
     outputs = find_values(graph, [*results, *state.updates.values()])
-    if state.receipts:
+    if state.completion_flags:
         op = Builder(graph, "optimizer")
-        outputs.append(op.Sum(*state.receipts))
+        outputs.append(op.Sum(*state.completion_flags))
     keep_outputs(graph, outputs)
 
 

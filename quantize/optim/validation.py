@@ -13,15 +13,15 @@ from quantize.runtime.ranks import ALONE, Ranks
 from rewrites.builder import Builder
 from rewrites.editing import keep_outputs
 from rewrites.passes.opset import with_opset
-from rewrites.program import Backend, Bank
+from rewrites.program import Backend, VariableStore
 from rewrites.values import name_of
 
 
-class Judge:
+class Validator:
     """The loss of the eval graph, with the variables that the banks hold at the time."""
 
     def __init__(
-        self, model: ir.Model, objective: Objective, backend: Backend, banks: Sequence[Bank]
+        self, model: ir.Model, objective: Objective, backend: Backend, stores: Sequence[VariableStore]
     ) -> None:
         model = with_opset(model.clone(), objective.opset)
         op = Builder(model.graph, "judge")
@@ -31,7 +31,7 @@ class Judge:
         leave_training(model.graph, still_observes=lambda quantizer: quantizer.is_weight)
         keep_outputs(model.graph, terms)
         self._objective, self._target_names, self._terms = objective, ends.inputs, list(map(name_of, terms))
-        self._program = open_program(model, backend, banks)
+        self._program = open_program(model, backend, stores)
 
     def loss_on(self, batches: Iterable[Batch], ranks: Ranks = ALONE) -> float:
         """Over these batches and those that the other ranks pass."""

@@ -11,8 +11,8 @@ from quantize.diagnosis.examining import ExamineOptions, examine
 from quantize.diagnosis.files import QuantizedFile
 from quantize.diagnosis.findings import Diagnosis
 from quantize.diagnosis.kernels import slow_layers
-from quantize.metrics.comparison import Comparison, Glimpse, default_session
-from quantize.metrics.latency import race
+from quantize.metrics.comparison import Comparison, SampleOutputs, default_session
+from quantize.metrics.latency import time_in_turns
 from quantize.runtime.progress import Progress
 from rewrites.errors import QuantizeError, quoted
 from rewrites.loading import ModelSource
@@ -31,7 +31,7 @@ logger = logging.getLogger("onnx_qat")
 
 
 @dataclass(frozen=True)
-class Evidence:
+class FloatReference:
     """The float model and the data that an export was made from."""
 
     original: ModelSource
@@ -47,13 +47,13 @@ class Evidence:
         )
 
 
-def warn_if_far(path: Path, comparison: Comparison, evidence: Evidence, progress: Progress) -> None:
+def warn_if_far(path: Path, comparison: Comparison, reference: FloatReference, progress: Progress) -> None:
     far = [name for name, db in comparison.sqnr_db.items() if db is None or db < _POOR_SQNR_DB]
     if not far:
         return
-    options = ExamineOptions(None, _MULTIPLICATIONS, evidence.seed, evidence.threads)
+    options = ExamineOptions(None, _MULTIPLICATIONS, reference.seed, reference.threads)
     try:
-        blame = _blame(examine(evidence.original, path, evidence.samples, options, progress))
+        blame = _blame(examine(reference.original, path, reference.samples, options, progress))
     except QuantizeError:
         blame = _blame(Diagnosis())
     for name in far:
@@ -70,7 +70,7 @@ def _blame(found: Diagnosis) -> str:
     return (f", and most damage comes from {shares}" if worst else "") + "; try more bits, --steps or --skip"
 
 
-def warn_if_slow(path: Path, original: Path, samples: Samples, hint: Glimpse) -> None:
+def warn_if_slow(path: Path, original: Path, samples: Samples, hint: SampleOutputs) -> None:
     """Both get one thread, whose processor time other programs disturb least."""
     size = min(max(int(_BATCH_SECONDS / hint.seconds), 1), _LARGEST_BATCH, len(samples))
     if hint.seconds < hint.float_seconds or hint.seconds * size * 1000 < _LEAST_LOSS_MS:
@@ -78,7 +78,7 @@ def warn_if_slow(path: Path, original: Path, samples: Samples, hint: Glimpse) ->
     batch = next(samples.batches(range(size), size))
     try:
         sessions = default_session(original, 1), default_session(path, 1)
-        for turn, latency in enumerate(race(*sessions, batch, _processor_time)):
+        for turn, latency in enumerate(time_in_turns(*sessions, batch, _processor_time)):
             slower = latency.ratio > _SLOWER and latency.quantized_ms - latency.float_ms > _LEAST_LOSS_MS
             # The first turn warms up.
             if turn and not slower:

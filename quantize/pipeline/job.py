@@ -16,7 +16,7 @@ from quantize.data import Data, ImageOptions, Samples, open_samples
 from quantize.exporting.stage import require_quantizers
 from quantize.graph.files import open_model
 from quantize.graph.quantizer import quantizers_in
-from quantize.pipeline.checkpoints.checkpoint import Checkpoint, Keeper
+from quantize.pipeline.checkpoints.checkpoint import Checkpoint, CheckpointWriter
 from quantize.pipeline.checkpoints.fingerprint import (
     Fingerprint,
     data_digest,
@@ -37,7 +37,7 @@ from quantize.targets.options import RewriteOptions
 from quantize.training.checks import check_labels, check_training
 from quantize.training.history import remember_training
 from quantize.training.options import TrainOptions, TrainReport
-from quantize.training.run import Run, Snapshot, store
+from quantize.training.run import Run, Snapshot, write_state
 from rewrites.errors import QuantizeError
 from rewrites.loading import ModelSource, source_files
 from rewrites.options import check_count
@@ -62,7 +62,7 @@ class _Start:
     """What the steps begin from, beside the calibrated model."""
 
     options: TrainOptions
-    keeper: Keeper | None
+    writer: CheckpointWriter | None
     saved: Snapshot | None
 
 
@@ -140,7 +140,7 @@ class Job:
             while not loop.is_over:
                 loop.step()
         report, best = loop.run.outcome()
-        store(self.model, best)
+        write_state(self.model, best)
         remember_training(self.model, report)
         logger.log(logging.INFO if report.best_step else logging.WARNING, "%s", report.verdict())
         return report
@@ -153,7 +153,7 @@ class Job:
     def _loop(self, start: _Start, signals: Signals) -> Loop:
         data = self.samples, self.validation
         run = Run(self.model, data, start.options, self._backend, self._ranks, start.saved)
-        return Loop(run, start.keeper, signals, self._ranks, self._progress)
+        return Loop(run, start.writer, signals, self._ranks, self._progress)
 
     def _start(self, options: TrainOptions, calibration: CalibrateOptions | None) -> _Start:
         options = self._with_loss_for_import(self._opened(options))
@@ -167,13 +167,13 @@ class Job:
             self.model, self.calibration = found.graph.unpack(), found.calibration
         elif calibration or not all(quantizer.has_seen_data for quantizer in quantizers_in(self.model.graph)):
             self._calibrate(calibration or CalibrateOptions(seed=options.seed))
-        keeper = None
+        writer = None
         if path is not None:
             graph = PackedModel.of(self.model) if found is None else found.graph
-            keeper = Keeper(path, Checkpoint(fingerprint, graph, self.calibration))
+            writer = CheckpointWriter(path, Checkpoint(fingerprint, graph, self.calibration))
             if found is None and (options.steps == 0 or time.monotonic() - began > LONG_CALIBRATION_SECONDS):
-                keeper.save_calibration()
-        return _Start(options, keeper, None if found is None else found.training)
+                writer.save_calibration()
+        return _Start(options, writer, None if found is None else found.training)
 
     def _opened(self, options: TrainOptions) -> TrainOptions:
         """With models in place of their paths."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from quantize.data import Samples
-from quantize.pipeline.checkpoints.checkpoint import Keeper
+from quantize.pipeline.checkpoints.checkpoint import CheckpointWriter
 from quantize.pipeline.checkpoints.signals import Signals
 from quantize.pipeline.log import Log
 from quantize.runtime.progress import Progress
@@ -22,14 +22,14 @@ logger = logging.getLogger("onnx_qat")
 
 
 class Loop:
-    """Only the leader has a `keeper`."""
+    """Only the leader has a `writer`."""
 
     def __init__(
-        self, run: Run, keeper: Keeper | None, signals: Signals, ranks: Ranks, progress: Progress
+        self, run: Run, writer: CheckpointWriter | None, signals: Signals, ranks: Ranks, progress: Progress
     ) -> None:
         self.run = run
-        self._keeper, self._signals, self._ranks, self._progress = keeper, signals, ranks, progress
-        self._was_stopped = self._is_torn = False
+        self._writer, self._signals, self._ranks, self._progress = writer, signals, ranks, progress
+        self._was_stopped = self._step_failed = False
         self._log, done = None, run.report.steps
         if run.options.log is not None and ranks.leads:
             self._log = Log(Path(run.options.log), done)
@@ -52,7 +52,7 @@ class Loop:
         if batch is not None:
             self.run.check(batch)
         with self._signals.held_back():
-            with self._tearing():
+            with self._guarding_state():
                 result = self.run.step(batch)
             self._follow_up(result)
         return result
@@ -66,11 +66,11 @@ class Loop:
         stops = any(answer is True or answer is np.True_ for answer in answers)
         all_stops, signals = zip(*self._ranks.gather((stops, self._signals.pending)), strict=True)
         self._was_stopped, signal = any(all_stops), max(signals)
-        if self._keeper is not None and (self._keeper.is_due or self.is_over or signal):
+        if self._writer is not None and (self._writer.is_due or self.is_over or signal):
             self.save()
             if signal:
                 logger.warning(
-                    "saved step %d; the same command goes on from '%s'", result.step, self._keeper.path
+                    "saved step %d; the same command goes on from '%s'", result.step, self._writer.path
                 )
         if signal:
             # The first rank to die would take the leader with it, so all wait for the checkpoint.
@@ -79,19 +79,19 @@ class Loop:
 
     def save(self) -> None:
         self.require_whole_state()
-        if self._keeper is not None:
-            self._keeper.save(self.run.snapshot())
+        if self._writer is not None:
+            self._writer.save(self.run.snapshot())
 
     def require_whole_state(self) -> None:
-        if self._is_torn:
+        if self._step_failed:
             raise QuantizeError(
                 "a step failed halfway, so the state is lost; start again, or from the checkpoint"
             )
 
     @contextlib.contextmanager
-    def _tearing(self) -> Iterator[None]:
+    def _guarding_state(self) -> Iterator[None]:
         """Kernels update variables in place, so a step that fails leaves some old and some new."""
         self.require_whole_state()
-        self._is_torn = True
+        self._step_failed = True
         yield
-        self._is_torn = False
+        self._step_failed = False

@@ -21,15 +21,15 @@ from quantize.graph.quantizer import quantizers_in
 from quantize.metrics.comparison import (
     CompareOptions,
     Comparison,
-    Glimpse,
     Noise,
+    SampleOutputs,
     compare_models,
     default_session,
     first_batches,
     open_session,
     run_session,
 )
-from quantize.pipeline.export_warnings import SAFE_EXPORT, Evidence, warn_if_far
+from quantize.pipeline.export_warnings import SAFE_EXPORT, FloatReference, warn_if_far
 from quantize.runtime.backend import native_backend, open_program
 from quantize.runtime.progress import QUIET, Progress
 from quantize.targets.registry import target_of
@@ -62,12 +62,12 @@ def check_file(path: Path) -> None:
 class Verification:
     """Holds what the eval graph returns for the first of these samples, for the export to agree with."""
 
-    def __init__(self, evidence: Evidence, indices: list[int]) -> None:
-        self._evidence, self._indices = evidence, indices
-        self._batches = first_batches(evidence.samples, indices)
+    def __init__(self, reference: FloatReference, indices: list[int]) -> None:
+        self._reference, self._indices = reference, indices
+        self._batches = first_batches(reference.samples, indices)
         self._simulated: list[dict[str, Array]] = []
         self._unrounded: list[dict[str, Array]] = []
-        self.glimpse = Glimpse()
+        self.sample_outputs = SampleOutputs()
 
     def export(self, graph: ir.Model, export: Export) -> ir.Model:
         """The graph is spent, and lets go of its float weights."""
@@ -88,7 +88,7 @@ class Verification:
         keep_outputs(model.graph, list(filter(is_float, model.graph.outputs)))
         if not model.graph.outputs:
             return []
-        program = open_program(model, native_backend(self._evidence.threads))
+        program = open_program(model, native_backend(self._reference.threads))
         return [program.run(batch.inputs) for batch in self._batches]
 
     def measure(
@@ -99,11 +99,11 @@ class Verification:
         session: ort.InferenceSession | None = None,
     ) -> Comparison:
         """Compare the file with float. Refuse it if it is wrong in itself, and warn if only onnxruntime errs."""
-        original, samples = open_model(self._evidence.original), self._evidence.samples
+        original, samples = open_model(self._reference.original), self._reference.samples
         comparison = compare_models(
-            original, path, samples, self._indices, options, progress, session, self.glimpse
+            original, path, samples, self._indices, options, progress, session, self.sample_outputs
         )
-        if self._simulated and (mismatch := self._mismatch(self.glimpse.got, _NOTABLE_SHARE)):
+        if self._simulated and (mismatch := self._mismatch(self.sample_outputs.got, _NOTABLE_SHARE)):
             self._explain(path, mismatch)
         return comparison
 
@@ -114,7 +114,7 @@ class Verification:
         return noise.relative()
 
     def _mismatch(self, outputs: Iterable[dict[str, Array]], least_share: float) -> str | None:
-        usual = self._distances(self._unrounded or self.glimpse.wanted)
+        usual = self._distances(self._unrounded or self.sample_outputs.wanted)
         for name, share in self._distances(outputs).items():
             if share > max(least_share, _MISMATCH_FACTOR * usual.get(name, math.inf)):
                 return (
@@ -123,7 +123,7 @@ class Verification:
         return None
 
     def _explain(self, path: Path, mismatch: str) -> None:
-        plain = open_session(path, Backend(threads=self._evidence.threads, optimize=False).options())
+        plain = open_session(path, Backend(threads=self._reference.threads, optimize=False).options())
         unfused = [run_session(plain, self._simulated[0], batch) for batch in self._batches]
         if gross := self._mismatch(unfused, _GROSS_SHARE):
             raise QuantizeError(
@@ -139,23 +139,23 @@ class Verification:
         logger.warning("in onnxruntime on this processor %s: %s", mismatch, cause)
 
 
-def verified_export(graph: ir.Model, export: Export, evidence: Evidence | None = None) -> ir.Model:
+def verified_export(graph: ir.Model, export: Export, reference: FloatReference | None = None) -> ir.Model:
     """`export(graph)`, checked for a caller who gets a model rather than a file. The graph is spent.
 
     Nothing is replaced here, and the caller may have a runtime that knows more operators. So a model that
     fails the checker or does not load is returned with a warning.
     """
-    verification = evidence and Verification(evidence, evidence.some(*_SAMPLES_WITHOUT_SUMMARY))
+    verification = reference and Verification(reference, reference.some(*_SAMPLES_WITHOUT_SUMMARY))
     exported = verification.export(graph, export) if verification else export(graph)
     with contextlib.ExitStack() as stack:
         try:
             path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnx-qat-")), "export.onnx")
             save_model(exported, path, inspect=check_file)
-            session = default_session(path, evidence.threads if evidence else 1)
+            session = default_session(path, reference.threads if reference else 1)
         except (QuantizeError, OSError) as error:
             logger.warning("the export could not be verified: %s", error)
             return exported
-        if evidence and verification:
-            options = CompareOptions(use_labels=False, threads=evidence.threads)
-            warn_if_far(path, verification.measure(path, options, QUIET, session), evidence, QUIET)
+        if reference and verification:
+            options = CompareOptions(use_labels=False, threads=reference.threads)
+            warn_if_far(path, verification.measure(path, options, QUIET, session), reference, QUIET)
     return exported

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from quantize.planning.plan import Plan
-from quantize.targets.options import LayerSettings, RewriteOptions, Rule
+from quantize.targets.options import LayerSettings, PlanRule, RewriteOptions
 from rewrites.errors import QuantizeError, suggest
 from rewrites.layers import weights_of
 
@@ -95,13 +95,13 @@ def _checked(table: dict[str, Any], known: dict[str, type], where: str) -> dict[
     return checked
 
 
-def _rule(table: object, number: int) -> Rule:
+def _rule(table: object, number: int) -> PlanRule:
     if not isinstance(table, dict):
         raise QuantizeError(f"rule {number} is {table!r}; write {_EXAMPLES[list]}")
     keys = _checked(table, _RULE_KEYS, f"in rule {number}, ")
     if "match" not in keys and "op_type" not in keys:
         raise QuantizeError(f"rule {number} picks no nodes; give it `match` or `op_type`")
-    return Rule(keys.pop("match", None), keys.pop("op_type", None), LayerSettings(**keys))
+    return PlanRule(keys.pop("match", None), keys.pop("op_type", None), LayerSettings(**keys))
 
 
 def plan_as_toml(plan: Plan) -> str:

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
-from quantize.targets.options import LayerSettings, RewriteOptions, Rule
+from quantize.targets.options import LayerSettings, PlanRule, RewriteOptions
 from rewrites.errors import QuantizeError, suggest
 from rewrites.layers import weights_of
 from rewrites.passes.fold_batch_norm import FOLDED
@@ -36,7 +36,7 @@ class Selector:
             raise QuantizeError(f"the pattern '{pattern}' matches no node; {suggest(pattern, labels)}")
         return found
 
-    def picked_by(self, rule: Rule) -> list[ir.Node]:
+    def picked_by(self, rule: PlanRule) -> list[ir.Node]:
         nodes = self._nodes if rule.match is None else self.matching(rule.match)
         # TensorFlow names the first MatMul "MatMul", and a rule for it does not mean the others.
         nodes = [node for node in nodes if node.name == rule.match] or nodes
@@ -67,7 +67,7 @@ class Selector:
         settings: dict[ir.Node, LayerSettings] = {}
         for rule in (
             *options.rules,
-            *(Rule(pattern, None, LayerSettings(skip=True)) for pattern in options.skip),
+            *(PlanRule(pattern, None, LayerSettings(skip=True)) for pattern in options.skip),
         ):
             given = {key: value for key, value in asdict(rule.settings).items() if value is not None}
             for node in self.picked_by(rule):

@@ -7,7 +7,7 @@ from html import escape
 import numpy as np
 
 from quantize.diagnosis.findings import LayerFindings
-from quantize.diagnosis.histograms import Histogram
+from quantize.diagnosis.histograms import LevelHistogram
 from quantize.report.compare import decibels, percent
 from quantize.training.history import History
 
@@ -88,9 +88,9 @@ def training_chart(history: History, width: int) -> str:
     ticks, last = _ticks(min(history.losses.values()), max(history.losses.values())), max(history.losses)
     x, y = _scale(0, last, _LEFT + 8, width - _RIGHT - 12), _scale(ticks[0], ticks[-1], 270, 28)
     best = x(history.best_step), y(history.losses[history.best_step])
-    judges = "held-out samples" if history.held_out else "the training samples"
+    validation_samples = "held-out samples" if history.held_out else "the training samples"
     parts = [
-        f'<text class="title" x="{_LEFT}" y="14">Loss on {judges}, by step</text>',
+        f'<text class="title" x="{_LEFT}" y="14">Loss on {validation_samples}, by step</text>',
         _axis(ticks, y, width, lambda tick: f"{tick:.4g}"),
         _curve([(x(step), y(loss)) for step, loss in history.losses.items()], 3),
         f'<circle class="kept" cx="{best[0]}" cy="{best[1]}" r="7"/>',
@@ -104,7 +104,7 @@ def training_chart(history: History, width: int) -> str:
     return _svg(width, 294, "Training curve", "".join(parts))
 
 
-def histogram_chart(histogram: Histogram) -> str:
+def histogram_chart(histogram: LevelHistogram) -> str:
     """Counts are drawn by their logarithm, as the rare values are those that decide a range."""
     width, height = 168, 36
     x = _scale(*histogram.span, 0, width)

@@ -26,7 +26,7 @@ def percent(share: float | None, digits: int = 1) -> str:
 
 
 @dataclass
-class Report:
+class CompareReport:
     latency: Latency | None
     training: History | None
     diagnosis: Diagnosis | None = None

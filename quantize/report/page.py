@@ -6,9 +6,9 @@ import importlib.resources
 
 from quantize.diagnosis.advice import Advice
 from quantize.diagnosis.findings import Diagnosis, LayerFindings
-from quantize.diagnosis.histograms import Histogram
+from quantize.diagnosis.histograms import LevelHistogram
 from quantize.report.charts import histogram_chart, network_chart, text, training_chart
-from quantize.report.compare import Report, decibels, percent
+from quantize.report.compare import CompareReport, decibels, percent
 from quantize.report.summary import Summary
 from rewrites.errors import quoted
 
@@ -22,7 +22,7 @@ if only this layer is quantized, and <b>Damage</b> is its share of that noise. H
 that <b class="bad">clips</b>.</p>"""
 
 
-def page_of(summary: Summary, report: Report, float_name: str, quantized_name: str) -> str:
+def page_of(summary: Summary, report: CompareReport, float_name: str, quantized_name: str) -> str:
     style, script = (
         importlib.resources.files("quantize.report").joinpath(name).read_text(encoding="utf-8")
         for name in ("page.css", "page.js")
@@ -44,7 +44,7 @@ def page_of(summary: Summary, report: Report, float_name: str, quantized_name: s
 """
 
 
-def _figures(summary: Summary, report: Report, found: Diagnosis) -> str:
+def _figures(summary: Summary, report: CompareReport, found: Diagnosis) -> str:
     compared, time, figures = summary.comparison, report.latency, []
     assert compared is not None
     if compared.agreement is not None:
@@ -78,7 +78,7 @@ def _figures(summary: Summary, report: Report, found: Diagnosis) -> str:
     )
 
 
-def _charts(report: Report, found: Diagnosis) -> str:
+def _charts(report: CompareReport, found: Diagnosis) -> str:
     width, sections = _WIDTH - (_TRAINING_WIDTH + 50 if report.training else 0), ""
     if found.layers:
         chart = network_chart(found.layers, {each.name for each in found.culprits()}, width)
@@ -140,7 +140,7 @@ def _row(number: int, layer: LayerFindings, is_culprit: bool) -> str:
     return f'<tr id="layer-{number}" class="{"culprit" * is_culprit}">{"".join(cells)}</tr>'
 
 
-def _tensor(histogram: Histogram) -> str:
+def _tensor(histogram: LevelHistogram) -> str:
     kind = "float8" if histogram.is_float8 else f"{histogram.bits}-bit"
     role = "weight" if histogram.is_weight else "activation"
     ends = "" if histogram.ends is None else ", {:.3g} to {:.3g}".format(*histogram.ends)

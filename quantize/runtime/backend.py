@@ -8,7 +8,7 @@ import quantize.operators  # noqa: F401 - registers the bodies
 from quantize.native import library_path
 from quantize.runtime.cpu.lowering import PRIVATE_OPS, lowered
 from rewrites.bodies import attach_bodies
-from rewrites.program import Backend, Bank, Program
+from rewrites.program import Backend, Program, VariableStore
 
 # The operators that kernels/ort/library.cc registers, beside PRIVATE_OPS.
 NATIVE_OPS = frozenset(
@@ -37,11 +37,14 @@ def native_backend(threads: int = 0) -> Backend:
 
 
 def open_program(
-    model: ir.Model, backend: Backend, banks: Sequence[Bank] = (), updates: Mapping[str, str] | None = None
+    model: ir.Model,
+    backend: Backend,
+    stores: Sequence[VariableStore] = (),
+    updates: Mapping[str, str] | None = None,
 ) -> Program:
     """A program in which our operators run as kernels, or as bodies if the backend has no library."""
     # Our layers run on the CPU, and would take the work from any other provider.
     if backend.library and backend.optimize and tuple(backend.providers) == Backend.providers:
-        model = lowered(model, {name for bank in banks for name in bank.current})
+        model = lowered(model, {name for store in stores for name in store.current})
     attach_bodies(model, except_for=NATIVE_OPS | PRIVATE_OPS if backend.library else (), private=True)
-    return Program(model, backend, banks, updates)
+    return Program(model, backend, stores, updates)

@@ -33,7 +33,7 @@ class LayerSettings:
 
 
 @dataclass(frozen=True)
-class Rule:
+class PlanRule:
     match: str | None
     op_type: str | None
     settings: LayerSettings
@@ -52,7 +52,7 @@ class RewriteOptions:
     scope: str | None = None
     skip: Sequence[str] = ()
     batch_norm: BatchNormMode = "fold"
-    rules: Sequence[Rule] = ()
+    rules: Sequence[PlanRule] = ()
     block_size: int | None = None
     float8: bool = False
     # It changes no training graph, but a format that will not do is refused before any work.

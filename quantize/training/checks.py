@@ -5,7 +5,7 @@ import onnx_ir as ir
 from quantize.data import Batch, Samples
 from quantize.graph.modes import float_model
 from quantize.graph.roles import LabelLayout, heads_of, labelled_head
-from quantize.optim.validation import Judge
+from quantize.optim.validation import Validator
 from quantize.runtime.backend import open_program
 from quantize.training.custom_loss import CustomObjective
 from quantize.training.freezing import frozen_variables
@@ -55,10 +55,10 @@ def _check_teacher(model: ir.Model, batch: Batch, options: TrainOptions, backend
         return
     own = Teacher(model, heads, backend).outputs(batch)
     try:
-        taught = Teacher(model, heads, backend, options.teacher).outputs(batch)
+        teacher_outputs = Teacher(model, heads, backend, options.teacher).outputs(batch)
     except RunError as error:
         raise QuantizeError(f"the teacher fails on the data ({error}); {REMEDY}") from error
-    for head, ours, theirs in zip(heads, own, taught, strict=True):
+    for head, ours, theirs in zip(heads, own, teacher_outputs, strict=True):
         if ours.shape != theirs.shape:
             raise QuantizeError(
                 f"'{head.name}' has the shape {list(theirs.shape)} in the teacher, and {list(ours.shape)} in the "
@@ -69,7 +69,7 @@ def _check_teacher(model: ir.Model, batch: Batch, options: TrainOptions, backend
 def _check_loss_graph(model: ir.Model, samples: Samples, options: TrainOptions, backend: Backend) -> None:
     objective = CustomObjective(model, samples, options, backend)
     try:
-        Judge(model, objective, backend, ()).loss_on([_some_of(samples)])
+        Validator(model, objective, backend, ()).loss_on([_some_of(samples)])
     except RunError as error:
         raise QuantizeError(
             f"the loss graph fails on the data ({error}); check the shapes of its inputs, and leave the batch size open"

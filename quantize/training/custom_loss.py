@@ -38,7 +38,7 @@ class CustomObjective:
         self._inputs = {name_of(value): value for value in required_inputs(graph)}
         self._tensors = {name_of(value): name_of(value) for value in required_inputs(model.graph)}
         self._tensors |= {head.name: name_of(head.value) for head in heads}
-        self._taught = [head for head in heads if _TEACHER + head.name in self._inputs]
+        self._teacher_heads = [head for head in heads if _TEACHER + head.name in self._inputs]
         self._reads_labels = LABELS in self._inputs and LABELS not in self._tensors
         self.check(samples)
         known = [*(head.name for head in heads), *(_TEACHER + head.name for head in heads), LABELS]
@@ -47,14 +47,14 @@ class CustomObjective:
                 raise QuantizeError(f"nothing feeds the loss graph's input '{name}'; {suggest(name, known)}")
         if not any(head.name in self._inputs for head in heads):
             raise QuantizeError(f"the loss graph reads no output of the model; give it an input '{known[0]}'")
-        if options.teacher is not None and not self._taught:
+        if options.teacher is not None and not self._teacher_heads:
             raise QuantizeError(
                 f"the loss graph never reads the teacher; give it an input '{_TEACHER}{known[0]}'"
             )
         self.teacher = None
-        if self._taught:
-            self.teacher = Teacher(model, self._taught, backend, options.teacher, marks_padding=False)
-        self._fed = [_TEACHER + head.name for head in self._taught] + [LABELS] * self._reads_labels
+        if self._teacher_heads:
+            self.teacher = Teacher(model, self._teacher_heads, backend, options.teacher, marks_padding=False)
+        self._fed = [_TEACHER + head.name for head in self._teacher_heads] + [LABELS] * self._reads_labels
 
     def check(self, samples: Samples) -> None:
         if self._reads_labels and not samples.labelled:

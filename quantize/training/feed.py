@@ -46,8 +46,8 @@ class Feed:
         self.skip(1)
         return [replace(part, places=()) for part in batch.batches(range(len(batch)), self._part_size)]
 
-    def judging(self) -> Iterator[Batch]:
-        own = list(self._ranks.share_of(self.split.judging, self._unit))
+    def validation(self) -> Iterator[Batch]:
+        own = list(self._ranks.share_of(self.split.validation, self._unit))
         if self._validation is None:
             return self._in_parts(self.samples, own)
         # Negative tables keep them apart from the training samples in the teacher's memory.

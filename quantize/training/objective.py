@@ -58,7 +58,7 @@ class BuiltInObjective:
         outputs = [self.teacher.outputs(batch) for batch in probes]
         self._variances = [_variance([batch[i] for batch in outputs]) for i in range(len(self._heads))]
         self._padded = [
-            head.link != "Sigmoid" and real_positions(probes[0].inputs, y) is not None
+            head.activation != "Sigmoid" and real_positions(probes[0].inputs, y) is not None
             for head, y in zip(self._heads, outputs[0], strict=True)
         ]
         self._labelled: tuple[int, LabelLayout] | None = None
@@ -134,13 +134,15 @@ def _variance(outputs: list[Array]) -> float:
     return (float(numbers.var(dtype=np.float64)) if numbers.size else 0.0) or 1.0
 
 
-def _distillation(op: Builder, head: Head, logits: ir.Value, taught: ir.Value, variance: float) -> ir.Value:
+def _distillation(
+    op: Builder, head: Head, logits: ir.Value, teacher_outputs: ir.Value, variance: float
+) -> ir.Value:
     """Probabilities are compared as such. Anything else counts by its squared error, relative to its variance."""
-    if head.link is not None:
-        wanted = op.Exp(taught) if head.link == "LogSoftmax" else taught
-        return _divergence(op, logits, wanted, None if head.link == "Sigmoid" else head.axis)
-    masked = op.Greater(op.Abs(taught), MASK_MAGNITUDE)
-    error = op.Div(op.Where(masked, 0.0, op.Sub(logits, taught)), variance**0.5)
+    if head.activation is not None:
+        wanted = op.Exp(teacher_outputs) if head.activation == "LogSoftmax" else teacher_outputs
+        return _divergence(op, logits, wanted, None if head.activation == "Sigmoid" else head.axis)
+    masked = op.Greater(op.Abs(teacher_outputs), MASK_MAGNITUDE)
+    error = op.Div(op.Where(masked, 0.0, op.Sub(logits, teacher_outputs)), variance**0.5)
     counted = op.reduce("ReduceSum", op.cast(op.Not(masked), like=error))
     return op.Div(op.reduce("ReduceSum", op.Mul(error, error)), op.Max(counted, 1.0))
 

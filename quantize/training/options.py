@@ -134,7 +134,7 @@ class TrainReport:
     # The numbers that the optimizer moved, without the ranges.
     trained_parameters: int
     # How many samples picked the best state, and whether they were kept out of training.
-    judged_samples: int
+    validation_samples: int
     held_out: bool
     # The loss on those samples by step. Step 0 is the graph as it came.
     losses: dict[int, float] = field(default_factory=dict)
@@ -149,13 +149,11 @@ class TrainReport:
     bytes_per_step: int = 0
 
     def verdict(self) -> str:
-        judges = f"{self.judged_samples} held-out samples"
+        samples = f"{self.validation_samples} held-out samples"
         if not self.held_out:
-            judges = f"all {self.judged_samples} samples (too few to hold any out)"
+            samples = f"all {self.validation_samples} samples (too few to hold any out)"
         before, after = self.losses[0], self.losses[self.best_step]
         if self.best_step == 0:
-            return (
-                f"training did not beat the calibrated model on {judges} (loss {before:.4g}), so that is kept"
-            )
+            return f"training did not beat the calibrated model on {samples} (loss {before:.4g}), so that is kept"
         change = f"fell from {before:.4g} to {after:.4g}"
-        return f"kept the best state, from step {self.best_step}: the loss on {judges} {change}"
+        return f"kept the best state, from step {self.best_step}: the loss on {samples} {change}"

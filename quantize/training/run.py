@@ -15,9 +15,9 @@ from quantize.data import Batch, Samples
 from quantize.graph.quantizer import quantizers_in
 from quantize.graph.record import GLOBAL_VARIABLES, TRAINABLE_VARIABLES, Record, editing_record
 from quantize.graph.weight_ranges import refresh_weight_ranges
-from quantize.optim.learning_rates import choose_paces
+from quantize.optim.learning_rates import choose_learning_rates
 from quantize.optim.step import Step
-from quantize.optim.validation import Judge
+from quantize.optim.validation import Validator
 from quantize.runtime.ranks import Ranks
 from quantize.training.custom_loss import CustomObjective
 from quantize.training.feed import Feed
@@ -32,7 +32,7 @@ from rewrites.values import Array, assign, name_of
 
 logger = logging.getLogger("onnx_qat")
 
-_FEWEST_JUDGEMENTS, _MOST_JUDGEMENTS = 2, 10
+_FEWEST_VALIDATIONS, _MOST_VALIDATIONS = 2, 10
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Snapshot:
     variables: dict[str, Array]
     best: dict[str, Array]
     split: dict[str, Array]
-    taught: dict[str, Array]
+    teacher_outputs: dict[str, Array]
 
 
 class Run:
@@ -69,29 +69,31 @@ class Run:
                 saved.split["training"], saved.split["judging"].tolist(), split.held_out, split.seed
             )
         self._feed = Feed(samples, validation, split, options, ranks)
-        self._choose_objective_and_paces(samples)
+        self._choose_objective_and_rates(samples)
         if validation is not None:
             self.check(validation)
         parts = self._feed.first()
         self._open(parts[0], samples.uniform and len({len(part.places) for part in parts}) == 1)
         self.report = self._first_report(split)
-        self._judged = _steps_to_judge(options, len(split.judging))
+        self._validated_steps = _steps_to_validate(options, len(split.validation))
         self._best: dict[str, Array] = {}
         if saved is None:
             self.report.losses[0] = self.validation_loss()
         else:
             self._resume(saved)
 
-    def _choose_objective_and_paces(self, samples: Samples) -> None:
+    def _choose_objective_and_rates(self, samples: Samples) -> None:
         model, options, probes = self.model, self.options, self._feed.probes()
         plain = BuiltInObjective(model, samples, probes, options, self._backend)
         # How far the quantized outputs are from the float ones, relative to their spread.
-        error = Judge(model, plain.as_squared_error(), self._backend, ()).loss_on(probes)
-        paces = choose_paces(
-            model.graph, math.sqrt(_finite(self._ranks.broadcast(error), 0)), options.learning_rate
+        error = Validator(model, plain.as_squared_error(), self._backend, ()).loss_on(probes)
+        rates = choose_learning_rates(
+            model.graph, math.sqrt(_require_finite(self._ranks.broadcast(error), 0)), options.learning_rate
         )
         self._frozen = frozen_variables(model, options.freeze)
-        self._paces = {name: pace for name, pace in paces.items() if name not in self._frozen}
+        self._rates = {
+            name: learning_rate for name, learning_rate in rates.items() if name not in self._frozen
+        }
         self._objective: TrainingObjective = plain
         if options.loss_graph is not None:
             self._objective = CustomObjective(model, samples, options, self._backend)
@@ -99,14 +101,14 @@ class Run:
     def _open(self, example: Batch, uniform: bool) -> None:
         model, objective, backend = self.model, self._objective, self._backend
         self._step = Step(
-            model, objective, self._paces, self.options.fit_settings, backend, example, uniform, self._ranks
+            model, objective, self._rates, self.options.fit_settings, backend, example, uniform, self._ranks
         )
-        self._judge = Judge(model, objective, backend, self._step.banks)
+        self._validator = Validator(model, objective, backend, self._step.stores)
 
     def _first_report(self, split: Split) -> TrainReport:
         parameters, trained = Record.of(self.model.graph).collection(TRAINABLE_VARIABLES), self._step.trained
         count = sum(trained.get(name, 0) for name in parameters)
-        report = TrainReport(0, self._objective.kind, count, len(split.judging), split.held_out)
+        report = TrainReport(0, self._objective.kind, count, len(split.validation), split.held_out)
         report.frozen = [name for name in parameters if name not in trained and name not in self._frozen]
         report.obstacles = list(dict.fromkeys(map(str, self._step.obstacles)))
         report.bytes_per_step = self._step.shared_bytes
@@ -123,15 +125,17 @@ class Run:
         self._step.restore(saved.variables)
         self._feed.skip(saved.step)
         if self._objective.teacher is not None:
-            self._objective.teacher.memory.restore(saved.taught)
+            self._objective.teacher.cache.restore(saved.teacher_outputs)
 
     def snapshot(self) -> Snapshot:
         """It is valid until the next step."""
         report, split, teacher = self.report, self._feed.split, self._objective.teacher
-        indices = {"training": split.training, "judging": np.array(split.judging, np.int64)}
-        taught = {} if teacher is None else teacher.memory.as_arrays()
+        indices = {"training": split.training, "judging": np.array(split.validation, np.int64)}
+        teacher_outputs = {} if teacher is None else teacher.cache.as_arrays()
         variables = self._step.variables()
-        return Snapshot(report.steps, report.best_step, report.losses, variables, self._best, indices, taught)
+        return Snapshot(
+            report.steps, report.best_step, report.losses, variables, self._best, indices, teacher_outputs
+        )
 
     @property
     def is_over(self) -> bool:
@@ -156,23 +160,25 @@ class Run:
             self._open(parts[0], uniform=False)
             self._step.restore(variables)
         try:
-            loss = _finite(self._step.run(parts), number)
+            loss = _require_finite(self._step.run(parts), number)
             report.steps = number
-            if number in self._judged or number == self.options.steps:
+            if number in self._validated_steps or number == self.options.steps:
                 self._best = self._consider_current(report)
         except RunError as error:
             if "not finite" in str(error) or "too wide" in str(error):
                 raise _diverged(number) from error
             raise
         if self._objective.teacher is not None:
-            self._objective.teacher.memory.share(self._ranks)
+            self._objective.teacher.cache.share(self._ranks)
         return StepResult(number, loss, report.losses.get(number), time.perf_counter() - start)
 
     def validation_loss(self) -> float:
         known = self.report.losses.get(self.report.steps)
         if known is not None:
             return known
-        return _finite(self._judge.loss_on(self._feed.judging(), self._ranks), self.report.steps)
+        return _require_finite(
+            self._validator.loss_on(self._feed.validation(), self._ranks), self.report.steps
+        )
 
     def _consider_current(self, report: TrainReport) -> dict[str, Array]:
         """Enter the current state in the report, and return the best one."""
@@ -195,15 +201,17 @@ class Run:
         return report, self._consider_current(report)
 
 
-def _steps_to_judge(options: TrainOptions, judges: int) -> Container[int]:
+def _steps_to_validate(options: TrainOptions, validation_samples: int) -> Container[int]:
     """By default evenly spaced steps, few enough that judging sees no more samples than training does."""
     if options.validate_every is not None:
         return range(0, options.steps, options.validate_every)
-    count = min(max(options.steps * options.batch_size // judges, _FEWEST_JUDGEMENTS), _MOST_JUDGEMENTS)
+    count = min(
+        max(options.steps * options.batch_size // validation_samples, _FEWEST_VALIDATIONS), _MOST_VALIDATIONS
+    )
     return {math.ceil(options.steps * part / count) for part in range(1, count)}
 
 
-def _finite(loss: float, step: int) -> float:
+def _require_finite(loss: float, step: int) -> float:
     if not math.isfinite(loss):
         raise _diverged(step)
     return loss
@@ -215,7 +223,7 @@ def _diverged(step: int) -> QuantizeError:
     return QuantizeError(f"training diverged: the loss is not finite at step {step}; lower the learning rate")
 
 
-def store(model: ir.Model, state: dict[str, Array]) -> None:
+def write_state(model: ir.Model, state: dict[str, Array]) -> None:
     """Write the state to the graph, which keeps the float model's own values as its teacher."""
     graph, op = model.graph, Builder(model.graph)
     with editing_record(graph) as record:

@@ -17,13 +17,13 @@ _FEWEST_HELD_OUT = 8
 @dataclass(frozen=True)
 class Split:
     training: Array
-    judging: list[int]
+    validation: list[int]
     held_out: bool
     seed: int
 
     @classmethod
     def of(cls, count: int, seed: int, others: int | None = None) -> Self:
-        """If so many `others` are given to judge on, `judging` numbers those, and all of `count` train."""
+        """If so many `others` are given to judge on, `validation` numbers those, and all of `count` train."""
         order = np.random.default_rng(seed).permutation(count)
         if others is not None:
             return cls(order, list(range(others)), held_out=True, seed=seed)

@@ -10,7 +10,7 @@ from quantize.graph.modes import float_model
 from quantize.graph.roles import Head, real_positions
 from quantize.runtime.backend import open_program
 from quantize.training.other_teacher import other_teacher
-from quantize.training.teacher_cache import Memory
+from quantize.training.teacher_cache import TeacherCache
 from rewrites.loading import ModelSource
 from rewrites.program import Backend, RunError
 from rewrites.values import Array
@@ -39,7 +39,7 @@ class Teacher:
         else:
             teacher = other_teacher(other, model, heads)
         self._program = open_program(teacher, backend)
-        self.memory = Memory(CACHE_BYTES)
+        self.cache = TeacherCache(CACHE_BYTES)
         # Whether each row of every output depends on its own sample alone. A batch that can tell decides.
         self._separable: bool | None = None
         self._shapes: dict[Hashable, list[tuple[int, ...]]] = {}
@@ -49,7 +49,7 @@ class Teacher:
 
     def outputs(self, batch: Batch) -> list[Array]:
         """One per head. Padding gets the value that the loss passes over."""
-        rows, known = batch.places, self.memory.outputs
+        rows, known = batch.places, self.cache.outputs
         if len(rows) == 1 and rows[0] in known:
             return known[rows[0]]
         if self._separable and rows and all(row in known for row in rows):
@@ -58,12 +58,12 @@ class Teacher:
                 return [np.concatenate(parts) for parts in per_head]
         outputs = self._run(batch.inputs)
         if len(rows) == 1:
-            self.memory.keep(rows[0], outputs)
+            self.cache.keep(rows[0], outputs)
         elif len(set(rows)) > 1:
             if self._separable is None:
                 self._separable = self._separates(batch, outputs)
             for index, row in enumerate(rows if self._separable else ()):
-                self.memory.keep(row, [y[index : index + 1] for y in outputs])
+                self.cache.keep(row, [y[index : index + 1] for y in outputs])
         return outputs
 
     def shapes(self, batch: Batch) -> list[tuple[int, ...]]:
@@ -76,8 +76,8 @@ class Teacher:
     def _run(self, inputs: dict[str, Array]) -> list[Array]:
         outputs = [y.astype(np.float32, copy=False) for y in self._program.run(inputs).values()]
         for head, y in zip(self._heads, outputs, strict=True) if self._marks_padding else ():
-            if head.link != "Sigmoid" and (real := real_positions(inputs, y)) is not None:
-                np.copyto(y, 0.0 if head.link == "Softmax" else -np.inf, where=~real)
+            if head.activation != "Sigmoid" and (real := real_positions(inputs, y)) is not None:
+                np.copyto(y, 0.0 if head.activation == "Softmax" else -np.inf, where=~real)
         return outputs
 
     def _separates(self, batch: Batch, outputs: list[Array]) -> bool:

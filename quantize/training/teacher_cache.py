@@ -17,7 +17,7 @@ from rewrites.values import Array
 _OVERHEAD_BYTES = 256
 
 
-class Memory:
+class TeacherCache:
     def __init__(self, capacity: int) -> None:
         self.outputs: dict[Place, list[Array]] = {}
         self._capacity = self._room = capacity

@@ -15,7 +15,8 @@ from rewrites.errors import QuantizeError
 _LEAST_SECONDS_APART = 5.0
 # So much work lies between two saves that they take under 5% of the time.
 _WORK_PER_SAVING = 20
-_ARRAYS_OF_TRAINING = ("variables", "best", "split", "taught")
+# For each section of the file, the field of a `Snapshot` that it holds.
+_SECTIONS = {"variables": "variables", "best": "best", "split": "split", "taught": "teacher_outputs"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Checkpoint:
             calibration = facts["calibration"] and CalibrationReport(**facts["calibration"])
             if (training := facts["training"]) is not None:
                 losses = {int(step): loss for step, loss in training["losses"].items()}
-                sections = (arrays.get(section, {}) for section in _ARRAYS_OF_TRAINING)
+                sections = (arrays.get(section, {}) for section in _SECTIONS)
                 training = Snapshot(training["step"], training["best_step"], losses, *sections)
         except QuantizeError:
             raise
@@ -58,7 +59,7 @@ class Checkpoint:
         }
         arrays = {"graph": {"skeleton": graph.skeleton}, "weights": graph.weights}
         if state is not None:
-            arrays |= {section: getattr(state, section) for section in _ARRAYS_OF_TRAINING}
+            arrays |= {section: getattr(state, name) for section, name in _SECTIONS.items()}
         try:
             container.write(path, facts, arrays)
         except OSError as error:
@@ -68,7 +69,7 @@ class Checkpoint:
             ) from None
 
 
-class Keeper:
+class CheckpointWriter:
     """Writes a run's checkpoints. That of the first step is due at once."""
 
     def __init__(self, path: Path, start: Checkpoint) -> None:

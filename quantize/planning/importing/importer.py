@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.graph.dataflow import KNOWN_RANGES, clamp_bounds, readers_of_weight
-from quantize.planning.importing.qdq_regions import Stretch, is_linear_op, stretches_in
+from quantize.planning.importing.qdq_regions import QdqRegion, is_linear_op, qdq_regions_in
 from quantize.planning.plan import Placement, Plan
 from quantize.targets.built_in import TENSORFLOW
 from quantize.targets.options import RewriteOptions
@@ -30,16 +30,16 @@ def import_plan(model: ir.Model, target: Target, options: RewriteOptions) -> Pla
         return None
     fold_constants(model, keep_qdq=True)
     infer_shapes(model)
-    stretches = list(stretches_in(graph))
-    rounded = [stretch for stretch in stretches if not stretch.is_bias]
+    regions = list(qdq_regions_in(graph))
+    rounded = [region for region in regions if not region.is_bias]
     if not rounded:
         return None
     if (reason := _reason_to_start_anew(rounded, target, options)) is not None:
         logger.warning("the model's own grids are not kept, as %s", reason)
         return None
     importer = _Importer(Plan(graph, options, {}, {}))
-    for stretch in stretches:
-        importer.take_out(stretch)
+    for region in regions:
+        importer.take_out(region)
     prune(graph)
     graph.sort()
     infer_shapes(model)
@@ -56,11 +56,11 @@ def import_plan(model: ir.Model, target: Target, options: RewriteOptions) -> Pla
     return plan
 
 
-def _reason_to_start_anew(stretches: list[Stretch], target: Target, options: RewriteOptions) -> str | None:
+def _reason_to_start_anew(regions: list[QdqRegion], target: Target, options: RewriteOptions) -> str | None:
     if target is TENSORFLOW or options.rules or options.skip or options.scope:
         return "the options place the quantizers anew"
-    activations = [each for each in stretches if not each.source.is_initializer()]
-    weights = [each for each in stretches if each.source.is_initializer() and array_of(each.source).ndim > 1]
+    activations = [each for each in regions if not each.source.is_initializer()]
+    weights = [each for each in regions if each.source.is_initializer() and array_of(each.source).ndim > 1]
     for asked, found in ((options.weight_bits, weights), (options.activation_bits, activations)):
         # The model's inputs keep 8 bits, and weights of 8 may have been held to 7.
         widths = {each.grid.num_bits for each in found}
@@ -72,17 +72,17 @@ def _reason_to_start_anew(stretches: list[Stretch], target: Target, options: Rew
         each.stored.block_size for each in weights
     }:
         return f"blocks of {options.block_size} were asked for"
-    if options.float8 and not all(each.grid.is_float8 for each in stretches):
+    if options.float8 and not all(each.grid.is_float8 for each in regions):
         return "float8 was asked for"
     if options.symmetric and not all(each.grid.signed for each in activations):
         return "they are not symmetric"
-    if not all(_can_run(target, each) for each in stretches):
+    if not all(_can_run(target, each) for each in regions):
         return f"{target.name} cannot run them"
     return None
 
 
-def _can_run(target: Target, stretch: Stretch) -> bool:
-    stored, grid, is_activation = stretch.stored, stretch.grid, not stretch.source.is_initializer()
+def _can_run(target: Target, region: QdqRegion) -> bool:
+    stored, grid, is_activation = region.stored, region.grid, not region.source.is_initializer()
     if is_activation and not (
         grid.num_bits in target.activation_bits
         and not (target.activations == "unsigned" and stored.dtype.is_signed())
@@ -93,8 +93,8 @@ def _can_run(target: Target, stretch: Stretch) -> bool:
     if (target.activations == "signed" and not grid.signed) or (grid.is_float8 and not target.float8):
         return False
     if is_activation:
-        return stored.axis is None and (not target.binary_fixed_ranges or _has_binary_scale(stretch))
-    readers = [node for end in stretch.ends for node in readers_of_weight(end.outputs[0])]
+        return stored.axis is None and (not target.binary_fixed_ranges or _has_binary_scale(region))
+    readers = [node for end in region.ends for node in readers_of_weight(end.outputs[0])]
     if stored.block_size is not None:
         return stored.block_size in target.block_sizes and grid.num_bits in target.block_bits
     per_tensor_only = any(is_op(node, *target.unsigned_weights) for node in readers)
@@ -103,10 +103,10 @@ def _can_run(target: Target, stretch: Stretch) -> bool:
     return fits and loads and not (per_tensor_only and stored.axis is not None)
 
 
-def _has_binary_scale(stretch: Stretch) -> bool:
+def _has_binary_scale(region: QdqRegion) -> bool:
     """Only a Sigmoid or Tanh of 16 bits cannot do without."""
-    writer, stored = stretch.source.producer(), stretch.stored
-    if stretch.grid.num_bits < 16 or writer is None or not is_op(writer, "Sigmoid", "Tanh"):
+    writer, stored = region.source.producer(), region.stored
+    if region.grid.num_bits < 16 or writer is None or not is_op(writer, "Sigmoid", "Tanh"):
         return True
     low, high = KNOWN_RANGES[writer.op_type]
     scale = (high - low) / (1 << 16)
@@ -119,61 +119,61 @@ class _Importer:
         # A weight that several nodes read on one grid stays one tensor.
         self._weights: dict[tuple[object, ...], ir.Value] = {}
 
-    def take_out(self, stretch: Stretch) -> None:
-        op, start, first_clamp = self._op, stretch.start, stretch.first_clamp
-        x = self._constant(stretch) if stretch.source.is_initializer() else self._activation(stretch)
-        if stretch.is_stored:
+    def take_out(self, region: QdqRegion) -> None:
+        op, start, first_clamp = self._op, region.start, region.first_clamp
+        x = self._constant(region) if region.source.is_initializer() else self._activation(region)
+        if region.is_stored:
             start.replace_input_with(0, x)
         else:
             replace_value(op, (first_clamp or start).outputs[0], x)
-        for node in stretch.inner:
+        for node in region.inner:
             if node is not first_clamp:
-                self._move_floats(node, stretch, self.plan.placements[x])
-        for end in stretch.ends:
+                self._move_floats(node, region, self.plan.placements[x])
+        for end in region.ends:
             replace_value(op, end.outputs[0], input_of(end, 0))
 
-    def _constant(self, stretch: Stretch) -> ir.Value:
-        source, stored = stretch.source, stretch.stored
+    def _constant(self, region: QdqRegion) -> ir.Value:
+        source, stored = region.source, region.stored
         key = (source, *stored.key)
         if key not in self._weights:
-            numbers = stored.dequantized(array_of(source)) if stretch.is_stored else array_of(source)
+            numbers = stored.dequantized(array_of(source)) if region.is_stored else array_of(source)
             x = self._weights[key] = self._op.initializer(f"{source.name}/float32", numbers)
-            if stretch.is_bias:
+            if region.is_bias:
                 self.plan.bias_scales[x] = stored.scale
             else:
-                self._place(f"{source.name}/weights_quant", x, stretch)
+                self._place(f"{source.name}/weights_quant", x, region)
         return self._weights[key]
 
-    def _activation(self, stretch: Stretch) -> ir.Value:
+    def _activation(self, region: QdqRegion) -> ir.Value:
         """A Clip keeps the clamp in the float model too, as it may be standing in for a Relu."""
-        op, source = self._op, stretch.source
+        op, source = self._op, region.source
         with op.scope(f"{source.name}/imported"):
-            if stretch.stored.axis is None:
-                x = op.Clip(source, *self._bounds(stretch, stretch.used_levels, f"{source.name}/imported"))
+            if region.stored.axis is None:
+                x = op.Clip(source, *self._bounds(region, region.used_levels, f"{source.name}/imported"))
             else:
                 x = op.Identity(source)
-        self._place(f"{source.name}/act_quant", x, stretch)
+        self._place(f"{source.name}/act_quant", x, region)
         return x
 
-    def _bounds(self, stretch: Stretch, levels: tuple[float, float], name: str) -> list[ir.Value]:
-        ends: Array = stretch.stored.dequantized(np.clip(levels, *stretch.stored.levels))
+    def _bounds(self, region: QdqRegion, levels: tuple[float, float], name: str) -> list[ir.Value]:
+        ends: Array = region.stored.dequantized(np.clip(levels, *region.stored.levels))
         return [
             self._op.initializer(f"{name}/{label}", end)
             for label, end in zip(("min", "max"), ends, strict=True)
         ]
 
-    def _place(self, name: str, x: ir.Value, stretch: Stretch) -> None:
-        stored, grid = stretch.stored, stretch.grid
+    def _place(self, name: str, x: ir.Value, region: QdqRegion) -> None:
+        stored, grid = region.stored, region.grid
         placement = Placement(name, x, grid, None, x.is_initializer(), stored.axis, note="imported")
         if stored.block_size is not None and stored.axis is not None:
             placement.axis, placement.block_size = 1 - stored.axis, stored.block_size
         placement.imported = stored.range_on(grid)
         self.plan.add(placement)
 
-    def _move_floats(self, node: ir.Node, stretch: Stretch, placement: Placement) -> None:
+    def _move_floats(self, node: ir.Node, region: QdqRegion, placement: Placement) -> None:
         if (levels := clamp_bounds(node)) is not None:
             node.resize_inputs(3)
-            for index, bound in enumerate(self._bounds(stretch, levels, node.name or ""), 1):
+            for index, bound in enumerate(self._bounds(region, levels, node.name or ""), 1):
                 node.replace_input_with(index, bound)
         elif is_op(node, "Pad") and len(node.inputs) > 2:
             node.replace_input_with(2, None)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from quantize.graph.dataflow import clamp_bounds, only_moves_values
 from quantize.operators.grid import Grid
-from quantize.planning.importing.stored_parameters import StoredGrid
+from quantize.planning.importing.stored_parameters import StoredParameters
 from rewrites.topology import only_reader
 from rewrites.values import array_of, constant_of, input_of, is_op, optional_input
 
@@ -19,12 +19,12 @@ def is_linear_op(node: ir.Node, op_type: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class QdqRegion:
     """Integers on one grid, from where they are made or stored to each DequantizeLinear that ends them."""
 
     # A QuantizeLinear, or the first reader of stored integers.
     start: ir.Node
-    stored: StoredGrid
+    stored: StoredParameters
     # The nodes that move or clamp the integers, and the ends.
     inner: list[ir.Node]
     ends: list[ir.Node]
@@ -61,25 +61,25 @@ class Stretch:
         return self.stored.grid(self.used_levels)
 
 
-def stretches_in(graph: ir.Graph) -> Iterator[Stretch]:
+def qdq_regions_in(graph: ir.Graph) -> Iterator[QdqRegion]:
     """Integers that anything else reads, such as a QLinearConv or the graph's outputs, are in no stretch."""
     for node in graph:
         x = node.inputs[0] if node.inputs else None
         if is_linear_op(node, "QuantizeLinear"):
-            stretch = _follow(node, list(node.outputs), [], [])
+            region = _follow(node, list(node.outputs), [], [])
         elif x is None or not x.is_initializer():
             continue
         elif is_linear_op(node, "DequantizeLinear"):
-            stretch = _follow(node, [], [], [node])
+            region = _follow(node, [], [], [node])
         else:
-            stretch = _follow(node, list(node.outputs), [node], []) if is_op(node, "Gather") else None
-        if stretch is not None:
-            yield stretch
+            region = _follow(node, list(node.outputs), [node], []) if is_op(node, "Gather") else None
+        if region is not None:
+            yield region
 
 
 def _follow(
     start: ir.Node, values: list[ir.Value], inner: list[ir.Node], ends: list[ir.Node]
-) -> Stretch | None:
+) -> QdqRegion | None:
     for value in values:
         if value.is_graph_output():
             return None
@@ -97,7 +97,7 @@ def _follow(
                 values += reader.outputs[: None if is_op(reader, "Split") else 1]
             else:
                 return None
-    grids = [StoredGrid.of(node) for node in (*ends, *[start] * is_linear_op(start, "QuantizeLinear"))]
+    grids = [StoredParameters.of(node) for node in (*ends, *[start] * is_linear_op(start, "QuantizeLinear"))]
     if (
         not ends
         or (stored := grids[0]) is None
@@ -109,10 +109,12 @@ def _follow(
     is_plain_bias = (
         ends == [start] and not stored.zero_point.any() and len(input_of(start, 0).shape or ()) <= 1
     )
-    return Stretch(start, stored, inner, ends) if stored.dtype != ir.DataType.INT32 or is_plain_bias else None
+    return (
+        QdqRegion(start, stored, inner, ends) if stored.dtype != ir.DataType.INT32 or is_plain_bias else None
+    )
 
 
-def _pads_with_other(node: ir.Node, stored: StoredGrid) -> bool:
+def _pads_with_other(node: ir.Node, stored: StoredParameters) -> bool:
     """Whether the node is a Pad that fills in another number than 0."""
     given = optional_input(node, 2) if is_op(node, "Pad") else None
     return is_op(node, "Pad") and bool((0 if given is None else constant_of(given)) != stored.zero_point)

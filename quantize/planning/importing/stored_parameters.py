@@ -14,7 +14,7 @@ _TYPES = ("INT4", "UINT4", "INT8", "UINT8", "INT16", "UINT16", "INT32", "FLOAT8E
 
 
 @dataclass(frozen=True, eq=False)
-class StoredGrid:
+class StoredParameters:
     dtype: ir.DataType
     # Both are scalars, vectors along `axis`, or tables with an entry for each block along it.
     scale: Array

@@ -5,7 +5,7 @@ import pytest
 import quantize
 from quantize import Session
 from quantize.calibration.gptq import Compensator
-from quantize.calibration.layers import layers_in
+from quantize.calibration.layers import correctable_layers
 from quantize.graph.modes import float_model
 from tests.support import (
     count_kernels,
@@ -182,7 +182,7 @@ def test_a_convolution_is_its_windows_times_its_matrices(weight, x, attributes):
         f"g (float{list(x)} x) => (float[{sizes}] y) {{ y = Conv <{attributes}> (x, w) }}",
         w=normal(0, *weight),
     )
-    (layer,) = layers_in(quantize.create_training_graph(model).graph)
+    (layer,) = correctable_layers(quantize.create_training_graph(model).graph)
     wanted = np.moveaxis(run_plain(model, {"x": normal(1, *x)})[0], 1, -1)
     matrices = layer.matrices()
     rows = layer.windows(normal(1, *x)).reshape(-1, len(matrices), *matrices.shape[2:])

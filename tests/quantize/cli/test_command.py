@@ -71,7 +71,7 @@ def test_a_loss_graph_may_take_labels_that_are_no_classes(summary):
     flags = "--loss-graph loss.onnx --validation-data other.npz --freeze stem/* --freeze block/*"
     report = summary(f"{QUANTIZE} --calibrator minmax --steps 2 --micro-batch-size 9 {flags}")
     assert (report["loss"], report["trained_parameters"], report["frozen"]) == ("custom", 5 * 8 + 5, [])
-    assert (report["judged_samples"], report["samples"], report["accuracy"]) == (9, 9, None)
+    assert (report["validation_samples"], report["samples"], report["accuracy"]) == (9, 9, None)
 
 
 def test_compare_measures_the_files(summary):

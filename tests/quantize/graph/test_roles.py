@@ -6,8 +6,8 @@ from quantize import QuantizeError
 from quantize.graph.roles import Head, LabelLayout
 
 
-def layout_of(scores, labels, link=None):
-    head = Head("y", ir.Value(), ir.Value(), link)
+def layout_of(scores, labels, activation=None):
+    head = Head("y", ir.Value(), ir.Value(), activation)
     span = (labels.min(), labels.max()) if labels.dtype.kind == "i" else None
     return head, LabelLayout.of(head, scores, labels, span)
 
@@ -30,10 +30,10 @@ def test_ignored_positions_count_for_nothing():
     assert layout.hits(head, scores, labels).tolist() == [True, False]
 
 
-@pytest.mark.parametrize(("link", "wanted"), [(None, [True, False, False]), ("Sigmoid", [True, True, False])])
-def test_one_score_is_a_yes_or_no(link, wanted):
+@pytest.mark.parametrize(("activation", "wanted"), [(None, [True, False, False]), ("Sigmoid", [True, True, False])])
+def test_one_score_is_a_yes_or_no(activation, wanted):
     scores, labels = np.array([[0.9], [0.2], [0.7]]), np.array([1, 0, 0])
-    head, layout = layout_of(scores, labels, link)
+    head, layout = layout_of(scores, labels, activation)
     assert layout.hits(head, scores, labels).tolist() == wanted
 
 

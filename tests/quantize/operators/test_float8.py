@@ -27,7 +27,7 @@ def with_range(x, high):
 def test_every_level_and_every_tie(native):
     (y,) = run_node("LastValueQuantize", with_range(STEPS, 448), native, is_training=0, **FLOAT8.attributes())
     assert_same_bits(y, nearest(STEPS))
-    assert_same_bits(FLOAT8.snap(NUMPY, STEPS, np.float32(-448), np.float32(448)), y)
+    assert_same_bits(FLOAT8.fake_quantize(NUMPY, STEPS, np.float32(-448), np.float32(448)), y)
 
 
 def test_it_equals_a_pair(native):

@@ -14,7 +14,7 @@ from quantize.cli import writing
 from quantize.cli.arguments import parse_arguments
 from quantize.data import ImageOptions, open_samples
 from quantize.exporting.stage import export_in_place
-from quantize.metrics.comparison import Glimpse
+from quantize.metrics.comparison import SampleOutputs
 from quantize.pipeline import export_warnings
 from quantize.pipeline.verification import verified_export
 from quantize.report.summary import Summary
@@ -36,14 +36,14 @@ def faulty_export(graph, format="qdq", factor=2):
 
 def calibrated(model, data, **settings):
     graph = quantize.calibrate(quantize.create_training_graph(model, **settings), data, calibrator="minmax")
-    return graph, export_warnings.Evidence(
+    return graph, export_warnings.FloatReference(
         model, open_samples(data, list(graph.graph.inputs), ImageOptions()), threads=1
     )
 
 
 def write(model, data, **settings):
-    graph, evidence = calibrated(model, data, **settings)
-    writing.write_export(graph, evidence.samples, parse_arguments(QUANTIZE.split()), Summary(), QUIET)
+    graph, reference = calibrated(model, data, **settings)
+    writing.write_export(graph, reference.samples, parse_arguments(QUANTIZE.split()), Summary(), QUIET)
 
 
 def test_an_export_that_is_not_the_simulation_replaces_nothing(given, folder, monkeypatch):
@@ -58,27 +58,27 @@ def test_an_export_that_is_not_the_simulation_replaces_nothing(given, folder, mo
 
 def test_the_float_weights_are_gone_while_the_export_is_measured(given, monkeypatch):
     given(FLOAT, {"x": X})
-    graph, evidence = calibrated(FLOAT, {"x": X}, weight_bits=4)
+    graph, reference = calibrated(FLOAT, {"x": X}, weight_bits=4)
     weight, seen = weakref.ref(graph.graph.initializers["w1"].const_value), []
     monkeypatch.setattr(writing, "check_file", lambda _: seen.append(weight()))
-    writing.write_export(graph, evidence.samples, parse_arguments(QUANTIZE.split()), Summary(), QUIET)
+    writing.write_export(graph, reference.samples, parse_arguments(QUANTIZE.split()), Summary(), QUIET)
     assert seen == [None]
 
 
 def test_the_function_refuses_a_gross_mismatch_and_warns_of_a_lesser_one(caplog):
-    graph, evidence = calibrated(FLOAT, {"x": X})
-    verified_export(graph.clone(), export_in_place, evidence)
+    graph, reference = calibrated(FLOAT, {"x": X})
+    verified_export(graph.clone(), export_in_place, reference)
     assert not caplog.messages
-    verified_export(graph.clone(), partial(faulty_export, factor=1.07), evidence)
+    verified_export(graph.clone(), partial(faulty_export, factor=1.07), reference)
     assert "differs from the simulation" in caplog.text
     with pytest.raises(quantize.QuantizeError, match="refused"):
-        verified_export(graph, faulty_export, evidence)
+        verified_export(graph, faulty_export, reference)
 
 
 def test_a_quantized_input_may_differ_from_its_simulation_by_the_noise_of_its_grids(caplog):
     """Its original is no yardstick, as that equals the simulation."""
     original = by_hand.quantized(hidden_step=np.float32(0.5))
-    graph, evidence = calibrated(original, {"x": X / 3})
+    graph, reference = calibrated(original, {"x": X / 3})
 
     def export(graph, factor):
         exported = export_in_place(graph)
@@ -86,10 +86,10 @@ def test_a_quantized_input_may_differ_from_its_simulation_by_the_noise_of_its_gr
         assign(scale, array_of(scale) * np.float32(factor))
         return exported
 
-    verified_export(graph.clone(), partial(export, factor=1.15), evidence)
+    verified_export(graph.clone(), partial(export, factor=1.15), reference)
     assert "simulation" not in caplog.text
     with pytest.raises(quantize.QuantizeError, match="refused"):
-        verified_export(graph, partial(export, factor=3), evidence)
+        verified_export(graph, partial(export, factor=3), reference)
 
 
 def test_without_data_a_model_that_does_not_load_gets_a_warning(caplog):
@@ -133,7 +133,7 @@ def clock(monkeypatch):
         steps = itertools.chain.from_iterable((0, each / 1000) for each in itertools.cycle(milliseconds))
         ticks = itertools.accumulate(steps)
         monkeypatch.setattr(export_warnings, "_processor_time", lambda: next(ticks))
-        hint = Glimpse(float_seconds=0.01, seconds=0.02)
+        hint = SampleOutputs(float_seconds=0.01, seconds=0.02)
         monkeypatch.setattr(
             writing, "warn_if_slow", lambda *given: export_warnings.warn_if_slow(*given[:-1], hint)
         )

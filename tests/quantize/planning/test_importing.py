@@ -12,7 +12,7 @@ from quantize import QuantizeError
 from quantize.cli import main
 from quantize.graph.record import Record
 from quantize.operators.grid import NUMPY
-from quantize.planning.importing.stored_parameters import StoredGrid
+from quantize.planning.importing.stored_parameters import StoredParameters
 from tests.quantize.targets.models import MODELS
 from tests.saturation import saturating_kernels
 from tests.support import (
@@ -171,7 +171,7 @@ def test_every_scale_comes_back_to_the_last_bit(dtype, symmetric):
     rng, dtype = np.random.default_rng(0), ir.DataType[dtype]
     scale = np.exp(rng.uniform(-20, 5, 5000)).astype(np.float32)
     zero_point = rng.integers(dtype.min, dtype.max + 1, 5000).astype(np.float32) * (not symmetric)
-    stored = StoredGrid(dtype, scale, zero_point, 0, None)
+    stored = StoredParameters(dtype, scale, zero_point, 0, None)
     grid = stored.grid(stored.levels)
     low, high, imported = stored.range_on(grid)
     again = imported.exact(grid.scale(NUMPY, low, high))

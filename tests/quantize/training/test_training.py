@@ -168,4 +168,4 @@ def test_a_tenth_is_held_out_and_never_trained_on(count, held):
     split = Split.of(count, seed=0)
     drawn = set(next(split.batches(2 * count)))
     assert (split.held_out, len(drawn)) == (held > 0, count - held)
-    assert set(split.judging) == (set(range(count)) - drawn if held else drawn)
+    assert set(split.validation) == (set(range(count)) - drawn if held else drawn)

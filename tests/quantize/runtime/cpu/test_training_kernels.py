@@ -3,7 +3,7 @@ import onnx_ir as ir
 import pytest
 
 from quantize.optim import optimizers
-from quantize.optim.optimizers import Pace, State, add_optimizer
+from quantize.optim.optimizers import LearningRate, State, add_optimizer
 from quantize.optim.settings import FitSettings
 from quantize.runtime.backend import native_backend, open_program
 from rewrites.builder import Builder
@@ -102,13 +102,15 @@ def after_three_steps(rate, read_by_standard_operator):
     gradient = op.input("gradient", like=w)
     if read_by_standard_operator:
         op.output("seen", op.Neg(w))
-    add_optimizer(op, state, {w: gradient}, {"w": Pace(rate, True)}, FitSettings(steps=5, batch_size=1))
-    op.graph.outputs.extend(state.receipts)
-    model, bank = ir.Model(op.graph, ir_version=10), state.bank()
-    program = open_program(model, native_backend(1), [bank], state.updates)
+    add_optimizer(
+        op, state, {w: gradient}, {"w": LearningRate(rate, True)}, FitSettings(steps=5, batch_size=1)
+    )
+    op.graph.outputs.extend(state.completion_flags)
+    model, store = ir.Model(op.graph, ir_version=10), state.store()
+    program = open_program(model, native_backend(1), [store], state.updates)
     for step in range(3):
         program.run({"gradient": normal(step, 5, 3, 21) * np.logspace(-9, 3, 21, dtype=np.float32)})
-    return bank.snapshot(), state.in_place, count_ops(model)
+    return store.snapshot(), state.in_place, count_ops(model)
 
 
 @pytest.mark.parametrize("shared", [False, True])
