@@ -9,8 +9,6 @@ import onnx_ir as ir
 
 from quantize.graph.quantizer import (
     DEFAULT_EMA_DECAY,
-    LAST_VALUE,
-    MOVING_AVG,
     RangePolicy,
     add_fixed_quantizer,
     add_quantizer,
@@ -19,6 +17,7 @@ from quantize.graph.quantizer import (
 )
 from quantize.graph.record import MOVING_AVERAGE_VARIABLES, editing_record
 from quantize.operators.grid import Grid, RoundingMode
+from quantize.operators.op_types import LAST_VALUE, MOVING_AVG
 from rewrites.builder import Builder
 from rewrites.errors import QuantizeError
 from rewrites.inference import infer_shapes

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from quantize.graph.record import GLOBAL_VARIABLES, Record
 from quantize.operators.grid import NUMPY, Grid
+from quantize.operators.op_types import FIXED, LAST_VALUE, MOVING_AVG, QUANTIZERS
 from quantize.operators.quantizers import (
     FLOOR,
     IS_TRAINING,
@@ -26,7 +27,6 @@ from rewrites.builder import DOMAIN, Builder
 from rewrites.errors import QuantizeError
 from rewrites.values import Array, array_of, assign, attribute, input_of, name_of, optional_input
 
-FIXED, LAST_VALUE, MOVING_AVG = "FixedQuantize", "LastValueQuantize", "MovingAvgQuantize"
 DEFAULT_EMA_DECAY = 0.999
 
 # Node metadata: the prefix of the quantizer's variables; the initial range of one that was frozen before it saw
@@ -212,7 +212,7 @@ class Quantizer:
 
 
 def is_quantizer(node: ir.Node) -> bool:
-    return node.domain == DOMAIN and node.op_type in (FIXED, LAST_VALUE, MOVING_AVG)
+    return node.domain == DOMAIN and node.op_type in QUANTIZERS
 
 
 def quantizers_in(graph: ir.Graph) -> Iterator[Quantizer]:

@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from quantize.graph.blocks import Blocks
 from quantize.graph.modes import float_model
-from quantize.graph.quantizer import LAST_VALUE, Quantizer, quantizers_in
+from quantize.graph.quantizer import Quantizer, quantizers_in
 from quantize.operators.grid import NUMPY
+from quantize.operators.op_types import LAST_VALUE
 from quantize.runtime.backend import open_program
 from rewrites.errors import QuantizeError
 from rewrites.program import Backend

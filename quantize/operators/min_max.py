@@ -13,6 +13,7 @@ from quantize.operators.fake_quant import (
     transposed_range_gradient,
 )
 from quantize.operators.grid import Grid
+from quantize.operators.op_types import MIN_MAX_ARGS, MIN_MAX_OPS, MIN_MAX_PER_CHANNEL, MIN_MAX_VARS
 from rewrites.autodiff import GradientBuilder, gradient
 from rewrites.autodiff.engine import Gradients
 from rewrites.bodies import body
@@ -20,10 +21,7 @@ from rewrites.builder import DOMAIN, Builder
 from rewrites.signatures import FLOAT32, SIGNATURES, OperatorSignature, like_inputs
 from rewrites.values import attribute, input_of
 
-ARGS, VARS, PER_CHANNEL = FORWARD = tuple(
-    f"FakeQuantWithMinMax{kind}" for kind in ("Args", "Vars", "VarsPerChannel")
-)
-GRADIENTS = tuple(f"{forward}Gradient" for forward in FORWARD)
+GRADIENTS = tuple(f"{forward}Gradient" for forward in MIN_MAX_OPS)
 
 
 def _family(node: ir.Node) -> str:
@@ -40,7 +38,7 @@ def _grid(node: ir.Node) -> Grid:
 
 
 def _channels(node: ir.Node) -> Channels:
-    return Channels(_operands(node)[0], -1 if _family(node) == PER_CHANNEL else None)
+    return Channels(_operands(node)[0], -1 if _family(node) == MIN_MAX_PER_CHANNEL else None)
 
 
 def _range(op: Builder, node: ir.Node) -> list[ir.Value]:
@@ -50,14 +48,14 @@ def _range(op: Builder, node: ir.Node) -> list[ir.Value]:
 def _check(node: ir.Node) -> None:
     grid = _grid(node)
     _channels(node)
-    if _family(node) == ARGS:
+    if _family(node) == MIN_MAX_ARGS:
         check_fixed_range(node, grid)
 
 
 def _declare(forward: str) -> None:
     attributes: dict[str, float] = {"num_bits": 8, "narrow_range": 0}
     inputs = {"inputs": FLOAT32}
-    if forward == ARGS:
+    if forward == MIN_MAX_ARGS:
         attributes |= {"min": -6.0, "max": 6.0}
     else:
         inputs |= {"min": FLOAT32, "max": FLOAT32}
@@ -71,14 +69,14 @@ def _declare(forward: str) -> None:
     )
 
 
-for _forward in FORWARD:
+for _forward in MIN_MAX_OPS:
     _declare(_forward)
 
 
-@body(*FORWARD)
+@body(*MIN_MAX_OPS)
 def forward_body(op: Builder, node: ir.Node) -> list[ir.Value]:
     low, high = _range(op, node)
-    return [fake_quantize(op, _grid(node), _channels(node), low, high, multiply=node.op_type != VARS)]
+    return [fake_quantize(op, _grid(node), _channels(node), low, high, multiply=node.op_type != MIN_MAX_VARS)]
 
 
 @body(*GRADIENTS)
@@ -92,7 +90,7 @@ def _emit_gradient(op: Builder, node: ir.Node, dy: ir.Value, of_range: bool) -> 
     return op.custom(f"{_family(node)}Gradient", dy, *operands, like=like, **attributes).outputs
 
 
-@gradient(*FORWARD, domain=DOMAIN)
+@gradient(*MIN_MAX_OPS, domain=DOMAIN)
 def forward_rule(op: GradientBuilder, node: ir.Node, dy: ir.Value) -> Gradients:
     """dy goes to x inside the nudged range, to min below it and to max above it."""
     return _emit_gradient(op, node, dy, of_range=any(map(op.needs, node.inputs[1:])))

@@ -6,6 +6,7 @@ import onnx_ir as ir
 from quantize.operators.channels import Channels
 from quantize.operators.fake_quant import check_fixed_range
 from quantize.operators.grid import Grid
+from quantize.operators.op_types import FIXED, LAST_VALUE, MOVING_AVG, QUANTIZER_GRAD
 from quantize.operators.quantizers import MAX, MAX_STEP, MIN, MIN_BIASED, SCALE, may_train
 from rewrites.errors import QuantizeError
 from rewrites.signatures import FLOAT32, SIGNATURES, OperatorSignature, like_inputs
@@ -36,20 +37,20 @@ def _check_moving_average(node: ir.Node) -> None:
         )
 
 
-SIGNATURES["FixedQuantize"] = OperatorSignature(
+SIGNATURES[FIXED] = OperatorSignature(
     {"x": FLOAT32},
     like_inputs(0),
     {**_GRID, "min": -6.0, "max": 6.0},
     lambda node: check_fixed_range(node, Grid.of(node)),
 )
-SIGNATURES["LastValueQuantize"] = OperatorSignature(
+SIGNATURES[LAST_VALUE] = OperatorSignature(
     {**_VARIABLE_INPUTS, "floor": FLOAT32},
     like_inputs(0, MIN, MAX, MIN),
     {**_RANGED, "is_training": 1},
     _check_ranged,
     optional_inputs=2,
 )
-SIGNATURES["MovingAvgQuantize"] = OperatorSignature(
+SIGNATURES[MOVING_AVG] = OperatorSignature(
     {**_VARIABLE_INPUTS, **dict.fromkeys(_HIDDEN_NAMES, FLOAT32)},
     like_inputs(0, MIN, MAX, MIN, *_HIDDEN),
     {**_RANGED, "is_training": 1, "ema_weight": 0.001},
@@ -57,7 +58,7 @@ SIGNATURES["MovingAvgQuantize"] = OperatorSignature(
     optional_inputs=1 + len(_HIDDEN),
     optional_outputs=len(_HIDDEN),
 )
-SIGNATURES["FakeQuantizeGrad"] = OperatorSignature(
+SIGNATURES[QUANTIZER_GRAD] = OperatorSignature(
     dict.fromkeys(("dy", "x", "min", "max"), FLOAT32),
     like_inputs(1, 2, 3),
     _RANGED,

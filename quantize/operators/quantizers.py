@@ -12,6 +12,7 @@ from quantize.operators.fake_quant import (
     transposed_range_gradient,
 )
 from quantize.operators.grid import Grid
+from quantize.operators.op_types import FIXED, LAST_VALUE, MOVING_AVG, QUANTIZER_GRAD, VARIABLE_QUANTIZERS
 from rewrites.autodiff import GradientBuilder, gradient
 from rewrites.autodiff.engine import Gradients
 from rewrites.bodies import body
@@ -30,13 +31,13 @@ def may_train(node: ir.Node) -> bool:
     return bool(attribute(node, "is_training")) or optional_input(node, IS_TRAINING) is not None
 
 
-@body("FixedQuantize")
+@body(FIXED)
 def fixed_quantize(op: Builder, node: ir.Node) -> list[ir.Value]:
     low, high = fixed_range(op, node)
     return [fake_quantize(op, Grid.of(node), Channels(input_of(node, 0), None), low, high, multiply=True)]
 
 
-@body("LastValueQuantize")
+@body(LAST_VALUE)
 def last_value_quantize(op: Builder, node: ir.Node) -> list[ir.Value]:
     channels = Channels.of(node, input_of(node, 0))
     ends = [channels.checked(op, input_of(node, end)) for end in (MIN, MAX)]
@@ -47,7 +48,7 @@ def last_value_quantize(op: Builder, node: ir.Node) -> list[ir.Value]:
     return _apply_range(op, node, low, high)
 
 
-@body("MovingAvgQuantize")
+@body(MOVING_AVG)
 def moving_avg_quantize(op: Builder, node: ir.Node) -> list[ir.Value]:
     channels = Channels.of(node, input_of(node, 0))
     state = [
@@ -104,7 +105,7 @@ def _apply_range(op: Builder, node: ir.Node, low: ir.Value, high: ir.Value) -> l
     return [y, low, high, grid.scale(op, low, high)]
 
 
-@body("FakeQuantizeGrad")
+@body(QUANTIZER_GRAD)
 def fake_quantize_grad(op: Builder, node: ir.Node) -> list[ir.Value]:
     dy, channels = input_of(node, 0), Channels.of(node, input_of(node, 1))
     low, high = (channels.checked(op, input_of(node, index)) for index in (2, 3))
@@ -114,7 +115,7 @@ def fake_quantize_grad(op: Builder, node: ir.Node) -> list[ir.Value]:
 def _emit_gradient(op: Builder, node: ir.Node, inputs: list[ir.Value], of_range: bool) -> Sequence[ir.Value]:
     """A FakeQuantizeGrad of `inputs`, which are dy, x, min and max, on the grid of `node`."""
     return op.custom(
-        "FakeQuantizeGrad",
+        QUANTIZER_GRAD,
         *inputs,
         like=inputs[1:] if of_range else inputs[1:2],
         per_channel=attribute(node, "per_channel", 0),
@@ -123,13 +124,13 @@ def _emit_gradient(op: Builder, node: ir.Node, inputs: list[ir.Value], of_range:
     ).outputs
 
 
-@gradient("FixedQuantize", domain=DOMAIN)
+@gradient(FIXED, domain=DOMAIN)
 def fixed_quantize_rule(op: GradientBuilder, node: ir.Node, dy: ir.Value) -> Gradients:
     """dx = dy wherever x was not clamped."""
     return _emit_gradient(op, node, [dy, input_of(node, 0), *fixed_range(op, node)], of_range=False)
 
 
-@gradient("LastValueQuantize", "MovingAvgQuantize", domain=DOMAIN)
+@gradient(*VARIABLE_QUANTIZERS, domain=DOMAIN)
 def variable_quantize_rule(op: GradientBuilder, node: ir.Node, dy: ir.Value | None, *_: object) -> Gradients:
     """dx = dy wherever x was not clamped. Only a stored range that was used as it is has a gradient."""
     if dy is None:
@@ -140,12 +141,12 @@ def variable_quantize_rule(op: GradientBuilder, node: ir.Node, dy: ir.Value | No
     dx, *dends = _emit_gradient(op, node, [dy, input_of(node, 0), *used], of_range)
     if mode is not None:
         dends = [op.Where(mode, 0.0, dend) for dend in dends]
-    if node.op_type == "LastValueQuantize" and optional_input(node, FLOOR) is not None:
+    if node.op_type == LAST_VALUE and optional_input(node, FLOOR) is not None:
         dends = [op.Where(op.Equal(a, b), dend, 0.0) for a, b, dend in zip(stored, used, dends, strict=False)]
     return [dx, *dends]
 
 
-@gradient("FakeQuantizeGrad", domain=DOMAIN)
+@gradient(QUANTIZER_GRAD, domain=DOMAIN)
 def fake_quantize_grad_rule(
     op: GradientBuilder, node: ir.Node, ddx: ir.Value | None, *ddends: ir.Value | None
 ) -> Gradients:

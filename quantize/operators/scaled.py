@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.operators.channels import Channels
+from quantize.operators.op_types import SCALED, SCALED_GRAD
 from rewrites.autodiff import GradientBuilder, gradient
 from rewrites.autodiff.engine import Gradients
 from rewrites.bodies import body
@@ -15,8 +16,6 @@ from rewrites.errors import QuantizeError
 from rewrites.guards import is_finite, narrowed, require_shape, widened
 from rewrites.signatures import FLOATS, SIGNATURES, OperatorSignature, like_inputs
 from rewrites.values import attribute, input_of
-
-FORWARD, GRAD = "QuantizeAndDequantizeV4", "QuantizeAndDequantizeV4Grad"
 
 
 def _channels(node: ir.Node, x: ir.Value) -> Channels:
@@ -54,8 +53,8 @@ _ATTRIBUTES = {
     "narrow_range": 0,
     "axis": -1,
 }
-SIGNATURES[FORWARD] = OperatorSignature(_INPUTS, like_inputs(0), _ATTRIBUTES, _check_forward)
-SIGNATURES[GRAD] = OperatorSignature(
+SIGNATURES[SCALED] = OperatorSignature(_INPUTS, like_inputs(0), _ATTRIBUTES, _check_forward)
+SIGNATURES[SCALED_GRAD] = OperatorSignature(
     {"gradients": FLOATS, **_INPUTS},
     like_inputs(1, 2, 3),
     {"axis": -1},
@@ -111,7 +110,7 @@ def _fit_grid(op: Builder, node: ir.Node, low: ir.Value, high: ir.Value) -> list
     ]
 
 
-@body(FORWARD)
+@body(SCALED)
 def forward_body(op: Builder, node: ir.Node) -> list[ir.Value]:
     x, given = widened(op, input_of(node, 0)), attribute(node, "range_given")
     channels = _channels(node, x)
@@ -125,7 +124,7 @@ def forward_body(op: Builder, node: ir.Node) -> list[ir.Value]:
     return [narrowed(op, op.Mul(rounded, scale), like=input_of(node, 0))]
 
 
-@body(GRAD)
+@body(SCALED_GRAD)
 def gradient_body(op: Builder, node: ir.Node) -> list[ir.Value]:
     dy, x = (widened(op, input_of(node, index)) for index in (0, 1))
     channels = _channels(node, x)
@@ -138,16 +137,16 @@ def gradient_body(op: Builder, node: ir.Node) -> list[ir.Value]:
 
 def _masked(op: Builder, node: ir.Node, dy: ir.Value) -> ir.Value:
     operands = [input_of(node, index) for index in (-3, -2, -1)]
-    return op.custom(GRAD, dy, *operands, like=operands, axis=attribute(node, "axis")).outputs[0]
+    return op.custom(SCALED_GRAD, dy, *operands, like=operands, axis=attribute(node, "axis")).outputs[0]
 
 
-@gradient(FORWARD, domain=DOMAIN)
+@gradient(SCALED, domain=DOMAIN)
 def forward_rule(op: GradientBuilder, node: ir.Node, dy: ir.Value) -> Gradients:
     """dx = dy inside the range, whose ends get nothing. A measured range holds all of x."""
     return [_masked(op, node, dy) if attribute(node, "range_given") else op.Identity(dy)]
 
 
-@gradient(GRAD, domain=DOMAIN)
+@gradient(SCALED_GRAD, domain=DOMAIN)
 def gradient_rule(op: GradientBuilder, node: ir.Node, ddx: ir.Value | None, *_: ir.Value | None) -> Gradients:
     """dx is dy times a mask that counts as constant, and the other outputs are zero."""
     return [None if ddx is None else _masked(op, node, ddx)]

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from quantize.graph.quantizer import Imported
 from quantize.operators.grid import Grid
+from quantize.operators.op_types import FAKE_QUANTIZERS
 from quantize.targets.options import DEFAULT_BITS, LayerSettings, RewriteOptions
 from rewrites.builder import DOMAIN
 from rewrites.values import Array
@@ -91,9 +92,7 @@ class Plan:
 
 
 def is_fake_quantizer(node: ir.Node | None) -> bool:
-    return (
-        node is not None and node.domain == DOMAIN and "Quant" in node.op_type and "Grad" not in node.op_type
-    )
+    return node is not None and node.domain == DOMAIN and node.op_type in FAKE_QUANTIZERS
 
 
 def is_quantized_already(tensor: ir.Value) -> bool:

@@ -10,8 +10,6 @@ from quantize.graph.blocks import join_blocks, split_into_blocks
 from quantize.graph.files import LOWEST_OPSET
 from quantize.graph.modes import before_step, in_training_only
 from quantize.graph.quantizer import (
-    LAST_VALUE,
-    MOVING_AVG,
     Quantizer,
     RangePolicy,
     add_fixed_quantizer,
@@ -20,6 +18,7 @@ from quantize.graph.quantizer import (
     thread_state,
 )
 from quantize.graph.record import MOVING_AVERAGE_VARIABLES, TRAINABLE_VARIABLES, Record, editing_record
+from quantize.operators.op_types import LAST_VALUE, MOVING_AVG
 from quantize.planning import live_batch_norm, rules, tensorflow
 from quantize.planning.importing.importer import CAME_FLOAT, import_plan
 from quantize.planning.plan import OUT_OF_SCOPE, SHARES_GRID, SKIPPED, Placement, Plan

@@ -9,27 +9,10 @@ from quantize.native import library_path
 from quantize.runtime.cpu.lowering import PRIVATE_OPS, lowered
 from rewrites.bodies import attach_bodies
 from rewrites.program import Backend, Program, VariableStore
+from rewrites.signatures import SIGNATURES
 
-# The operators that kernels/ort/library.cc registers, beside PRIVATE_OPS.
-NATIVE_OPS = frozenset(
-    {
-        "FixedQuantize",
-        "LastValueQuantize",
-        "MovingAvgQuantize",
-        "FakeQuantizeGrad",
-        "FakeQuantWithMinMaxArgs",
-        "FakeQuantWithMinMaxArgsGradient",
-        "FakeQuantWithMinMaxVars",
-        "FakeQuantWithMinMaxVarsGradient",
-        "FakeQuantWithMinMaxVarsPerChannel",
-        "FakeQuantWithMinMaxVarsPerChannelGradient",
-        "MaxPoolGradGradWithArgmax",
-        "MaxPoolGradWithArgmax",
-        "MaxPoolWithArgmax",
-        "QuantizeAndDequantizeV4",
-        "QuantizeAndDequantizeV4Grad",
-    }
-)
+# What kernels/ort/library.cc registers.
+KERNELS = PRIVATE_OPS | SIGNATURES.keys()
 
 
 def native_backend(threads: int = 0) -> Backend:
@@ -46,5 +29,5 @@ def open_program(
     # Our layers run on the CPU, and would take the work from any other provider.
     if backend.library and backend.optimize and tuple(backend.providers) == Backend.providers:
         model = lowered(model, {name for store in stores for name in store.current})
-    attach_bodies(model, except_for=NATIVE_OPS | PRIVATE_OPS if backend.library else (), private=True)
+    attach_bodies(model, except_for=KERNELS if backend.library else (), private=True)
     return Program(model, backend, stores, updates)

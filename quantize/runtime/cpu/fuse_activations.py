@@ -5,13 +5,18 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from quantize.operators.op_types import QUANTIZER_GRAD, VARIABLE_QUANTIZERS
 from rewrites.builder import DOMAIN
 from rewrites.editing import prune
 from rewrites.topology import only_reader
 from rewrites.values import constant_of, input_of, is_op, optional_input
 
-_QUANTIZERS = ("LastValueQuantize", "MovingAvgQuantize")
 _LARGEST = float(np.finfo(np.float32).max)
+
+
+def activated(op_type: str) -> str:
+    """The kernel that applies an activation and then does what this operator does."""
+    return f"Activated{op_type}"
 
 
 class FuseActivationsPass(ir.passes.InPlacePass):
@@ -26,8 +31,8 @@ class FuseActivationsPass(ir.passes.InPlacePass):
 def _fuse(activation: ir.Node) -> bool:
     x, y, attributes = input_of(activation, 0), activation.outputs[0], _attributes(activation)
     ours = [use for use in y.uses() if use.node.domain == DOMAIN and use.node.graph is y.graph]
-    quantizers = [use for use in ours if use.node.op_type in _QUANTIZERS and use.idx == 0]
-    gradients = [use for use in ours if use.node.op_type == "FakeQuantizeGrad" and use.idx == 1]
+    quantizers = [use for use in ours if use.node.op_type in VARIABLE_QUANTIZERS and use.idx == 0]
+    gradients = [use for use in ours if use.node.op_type == QUANTIZER_GRAD and use.idx == 1]
     products = [_masking(use.node.outputs[0], activation) for use in gradients]
     if attributes is None or y.is_graph_output() or not quantizers or None in products:
         return False
@@ -35,7 +40,7 @@ def _fuse(activation: ir.Node) -> bool:
     if len(y.uses()) != len(quantizers) + 2 * len(gradients):
         return False
     for node, index in (*quantizers, *gradients):
-        node.op_type = f"Activated{node.op_type}"
+        node.op_type = activated(node.op_type)
         node.replace_input_with(index, x)
         for each in ir.convenience.convert_attributes(attributes):
             node.attributes[each.name] = each

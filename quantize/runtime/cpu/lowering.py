@@ -4,9 +4,10 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
+from quantize.operators.op_types import QUANTIZER_GRAD, QUANTIZERS, VARIABLE_QUANTIZERS
 from quantize.runtime.cpu.channels_last import ChannelsLastPass, Rules, elementwise_kernel
 from quantize.runtime.cpu.follow_layout import FOLLOWING_RULES, whatever_the_order
-from quantize.runtime.cpu.fuse_activations import FuseActivationsPass
+from quantize.runtime.cpu.fuse_activations import FuseActivationsPass, activated
 from quantize.runtime.cpu.native_layers import LAYER_RULES
 from rewrites.builder import DOMAIN
 from rewrites.collector import collector_paused
@@ -15,7 +16,7 @@ from rewrites.signatures import complete_nodes
 # The kernels that no saved model holds.
 PRIVATE_OPS = frozenset(
     {
-        *("ActivatedFakeQuantizeGrad", "ActivatedLastValueQuantize", "ActivatedMovingAvgQuantize"),
+        *map(activated, (*VARIABLE_QUANTIZERS, QUANTIZER_GRAD)),
         *("ChannelsLastConv", "ChannelsLastConvGradInput", "ChannelsLastConvGradWeight"),
         *("ChannelsLastMaxPool", "ChannelsLastMaxPoolGrad", "ScaleAndShift", "SumRows"),
         *("AdamUpdate", "ExactGelu", "ExactGeluGrad", "LayerNormGrad", "SoftmaxGrad"),
@@ -23,13 +24,12 @@ PRIVATE_OPS = frozenset(
     }
 )
 
-_UNARY = ("FixedQuantize", "LastValueQuantize", "MovingAvgQuantize", "ExactGelu")
-_BINARY = ("FakeQuantizeGrad", "ActivatedFakeQuantizeGrad", "ExactGeluGrad")
+_UNARY = (*QUANTIZERS, *map(activated, VARIABLE_QUANTIZERS), "ExactGelu")
+_BINARY = (QUANTIZER_GRAD, activated(QUANTIZER_GRAD), "ExactGeluGrad")
 _RULES: Rules = {
     **LAYER_RULES,
     **FOLLOWING_RULES,
     **{(DOMAIN, op_type): elementwise_kernel(0) for op_type in _UNARY},
-    **{(DOMAIN, f"Activated{kind}Quantize"): elementwise_kernel(0) for kind in ("LastValue", "MovingAvg")},
     **{(DOMAIN, op_type): elementwise_kernel(0, 1) for op_type in _BINARY},
     (DOMAIN, "After"): whatever_the_order,
     (DOMAIN, "Histogram"): whatever_the_order,

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 import onnx_ir as ir
 
 from quantize.operators.grid import Grid
+from quantize.operators.op_types import LAST_VALUE, QUANTIZER_GRAD, VARIABLE_QUANTIZERS
 from quantize.operators.quantizers import MAX, MIN
 from rewrites.builder import DOMAIN, Builder
 from rewrites.topology import nodes_behind
@@ -27,9 +28,7 @@ def quantize_again(op: Builder, forward: Collection[ir.Node], gradients: Iterabl
     quantizers = [
         node
         for node in forward
-        if node in sources
-        and node.domain == DOMAIN
-        and node.op_type in ("LastValueQuantize", "MovingAvgQuantize")
+        if node in sources and node.domain == DOMAIN and node.op_type in VARIABLE_QUANTIZERS
     ]
     if sum(4 * math.prod(static_shape(node.outputs[0]) or ()) for node in quantizers) < LEAST_SAVING_BYTES:
         return
@@ -43,7 +42,7 @@ def quantize_again(op: Builder, forward: Collection[ir.Node], gradients: Iterabl
             if x in again:
                 node.replace_input_with(index, again[x])
         # Another reader of its result would keep an activation from being fused into it.
-        if node.domain == DOMAIN and node.op_type == "FakeQuantizeGrad":
+        if node.domain == DOMAIN and node.op_type == QUANTIZER_GRAD:
             latest = node.inputs[0]
 
 
@@ -56,7 +55,7 @@ def _repeat(op: Builder, quantizer: ir.Node, after: ir.Value, before: ir.Node) -
     # Only a dependency keeps onnxruntime from running the copy early.
     delay = op.custom("After", after, low, like=[low])
     copy = op.custom(
-        "LastValueQuantize",
+        LAST_VALUE,
         *(quantizer.inputs[0], delay.outputs[0], high),
         like=quantizer.outputs[: MAX + 1],
         is_training=0,

@@ -30,7 +30,9 @@ def test_ignored_positions_count_for_nothing():
     assert layout.hits(head, scores, labels).tolist() == [True, False]
 
 
-@pytest.mark.parametrize(("activation", "wanted"), [(None, [True, False, False]), ("Sigmoid", [True, True, False])])
+@pytest.mark.parametrize(
+    ("activation", "wanted"), [(None, [True, False, False]), ("Sigmoid", [True, True, False])]
+)
 def test_one_score_is_a_yes_or_no(activation, wanted):
     scores, labels = np.array([[0.9], [0.2], [0.7]]), np.array([1, 0, 0])
     head, layout = layout_of(scores, labels, activation)

@@ -2,13 +2,14 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnx import helper
 
 import quantize
 from quantize import QuantizeError, raw_ops
-from quantize.runtime.backend import NATIVE_OPS
-from rewrites.signatures import SIGNATURES
+from quantize.runtime.backend import KERNELS, native_backend
+from rewrites.program import Program, RunError
 from tests.quantize.operators.nodes import feeds_of, model_of, node_model, run_node
 from tests.support import assert_same_bits, normal, run_plain
 
@@ -101,5 +102,14 @@ def test_editing_one_models_bodies_leaves_the_next_models_alone():
     assert_same_bits(run_plain(quantize.load(model), {"x": X})[0], raw_ops.FakeQuantWithMinMaxArgs(X))
 
 
-def test_every_kernel_has_a_signature():
-    assert SIGNATURES.keys() >= NATIVE_OPS
+def is_in_the_library(op_type):
+    """A node without operands loads for no operator, but onnxruntime looks it up first."""
+    model = ir.from_proto(model_of([ours(op_type, [], ["y"])], {}, ["y"]))
+    with pytest.raises(RunError) as refusal:
+        Program(model, native_backend(1))
+    return "not a registered function/op" not in str(refusal.value)
+
+
+def test_the_library_has_every_listed_kernel():
+    assert all(map(is_in_the_library, KERNELS))
+    assert not is_in_the_library("NoSuchQuantize")
