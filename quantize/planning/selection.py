@@ -1,6 +1,6 @@
 """Which nodes the user's scope, skip patterns and rules pick. One that picks nothing is an error."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 
@@ -10,6 +10,11 @@ from quantize.targets.options import LayerSettings, PlanRule, RewriteOptions
 from rewrites.errors import QuantizeError, suggest
 from rewrites.layers import weights_of
 from rewrites.passes.fold_batch_norm import FOLDED
+
+
+def matching_names(pattern: str, names: Collection[str]) -> list[str]:
+    """A name that exists is taken literally, even if it holds brackets or stars. Anything else is a glob."""
+    return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
 
 
 class Selector:
@@ -26,20 +31,23 @@ class Selector:
                     self._by_label.setdefault(label or "", []).append(node)
         return self._by_label
 
-    def matching(self, pattern: str) -> list[ir.Node]:
-        """A name that exists is taken literally, even if it holds brackets or stars."""
+    def find(self, pattern: str) -> list[ir.Node]:
+        """The nodes that a pattern picks, for `--skip`, `--freeze` and plan rules alike."""
         labels = self._labelled()
-        found = labels.get(pattern) or [
-            n for label in labels if fnmatchcase(label, pattern) for n in labels[label]
-        ]
-        if not found:
-            raise QuantizeError(f"the pattern '{pattern}' matches no node; {suggest(pattern, labels)}")
+        found = [node for label in matching_names(pattern, labels) for node in labels[label]]
+        # TensorFlow names the first MatMul "MatMul", and a pattern for it does not mean the others.
+        return [node for node in found if node.name == pattern] or found
+
+    def matching(self, pattern: str) -> list[ir.Node]:
+        """As `find`, but a pattern that picks nothing is an error."""
+        if not (found := self.find(pattern)):
+            raise QuantizeError(
+                f"the pattern '{pattern}' matches no node; {suggest(pattern, self._labelled())}"
+            )
         return found
 
     def picked_by(self, rule: PlanRule) -> list[ir.Node]:
         nodes = self._nodes if rule.match is None else self.matching(rule.match)
-        # TensorFlow names the first MatMul "MatMul", and a rule for it does not mean the others.
-        nodes = [node for node in nodes if node.name == rule.match] or nodes
         if rule.op_type is None:
             return nodes
         found = [node for node in nodes if node.op_type.lower() == rule.op_type.strip().lower()]

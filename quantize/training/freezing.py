@@ -1,14 +1,13 @@
 """Which variables belong to the layers that the user froze."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
 from quantize.graph.modes import float_model
 from quantize.graph.quantizer import quantizers_in
 from quantize.graph.record import TRAINABLE_VARIABLES, Record
-from quantize.planning.selection import Selector
+from quantize.planning.selection import Selector, matching_names
 from rewrites.errors import QuantizeError
 from rewrites.layers import added_bias
 from rewrites.topology import reads
@@ -29,13 +28,8 @@ def frozen_variables(model: ir.Model, patterns: Sequence[str]) -> set[str]:
             ranges.setdefault(owner, set()).update(map(name_of, quantizer.variables.values()))
     frozen: set[str] = set()
     for pattern in patterns:
-        named = {pattern} & parameters or {name for name in parameters if fnmatchcase(name, pattern)}
-        try:
-            nodes = _with_bias_additions(selector.matching(pattern))
-        except QuantizeError:
-            if not named:
-                raise
-            nodes = []
+        named = set(matching_names(pattern, parameters))
+        nodes = _with_bias_additions(selector.find(pattern) if named else selector.matching(pattern))
         operands = [name_of(value) for node in nodes for value in reads(node) if value is not None]
         named |= parameters & {source for name in operands for source in sources.get(name, ())}
         found = named.union(*(ranges.get(owner, ()) for owner in (*named, *(node.name for node in nodes))))

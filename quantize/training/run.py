@@ -69,7 +69,7 @@ class Run:
                 saved.split["training"], saved.split["judging"].tolist(), split.held_out, split.seed
             )
         self._feed = Feed(samples, validation, split, options, ranks)
-        self._choose_objective_and_rates(samples)
+        self._choose_objective_and_rates(samples, saved)
         if validation is not None:
             self.check(validation)
         parts = self._feed.first()
@@ -82,7 +82,7 @@ class Run:
         else:
             self._resume(saved)
 
-    def _choose_objective_and_rates(self, samples: Samples) -> None:
+    def _choose_objective_and_rates(self, samples: Samples, saved: Snapshot | None) -> None:
         model, options, probes = self.model, self.options, self._feed.probes()
         plain = BuiltInObjective(model, samples, probes, options, self._backend)
         # How far the quantized outputs are from the float ones, relative to their spread.
@@ -91,6 +91,9 @@ class Run:
             model.graph, math.sqrt(_require_finite(self._ranks.broadcast(error), 0)), options.learning_rate
         )
         self._frozen = frozen_variables(model, options.freeze)
+        if saved is not None and options.freeze:
+            # What was frozen stays so, even if the release that saved it read the patterns more widely.
+            self._frozen |= rates.keys() - saved.variables.keys()
         self._rates = {
             name: learning_rate for name, learning_rate in rates.items() if name not in self._frozen
         }
