@@ -1,18 +1,20 @@
 """What to change, in the words of a plan file or of the command's flags."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from quantize.calibration.options import FINE_GRID_BITS
 from quantize.calibration.widening import WIDENED_BITS
 from quantize.diagnosis.findings import Diagnosis, LayerFindings
 from quantize.metrics.comparison import Comparison
-from quantize.targets.options import DEFAULT_BITS
+from quantize.planning.plan_file import rule_as_toml
+from quantize.targets.options import DEFAULT_BITS, LayerSettings, PlanRule
 from quantize.training.history import History
 from rewrites.errors import quoted
 
 _GOOD_SQNR_DB = 30
 _MUCH_CLIPPED = 0.01
 _STEPS, _LONGER = 300, 4
+_SKIP = LayerSettings(skip=True)
 
 
 @dataclass
@@ -85,12 +87,12 @@ def _on_damage(advice: Advice, found: Diagnosis, steps_so_far: int) -> None:
     for each in culprits:
         cause, settings = _remedy(each, found.all_signed)
         advice.reasons.append(f"'{each.name}' does {each.damage_share:.0%} of the damage, {cause}.")
-        rules.append("\n".join(("[[rule]]", f"match = {_toml_string(each.name)}", *settings, "")))
-    advice.plan = "\n".join(rules)
+        rules.append(PlanRule(each.name, None, settings))
+    advice.plan = "\n".join(map(rule_as_toml, rules))
     widths = {
         each.weight_bits >= FINE_GRID_BITS for each in found.layers if each.is_layer and each.weight_bits
     }
-    if "\nweight_bits" in advice.plan and len(widths) > 1:
+    if any(rule.settings.weight_bits for rule in rules) and len(widths) > 1:
         advice.reasons.append(
             "If the widths came from --average-bits, raise it to make room for these rules."
         )
@@ -106,27 +108,25 @@ def _on_damage(advice: Advice, found: Diagnosis, steps_so_far: int) -> None:
         advice.flags += ["--reconstruct"] * narrow + ["--steps", str(max(_STEPS, _LONGER * steps_so_far))]
 
 
-def _remedy(layer: LayerFindings, only_8_bits: bool) -> tuple[str, list[str]]:
-    """The cause in words, and the settings that remove it."""
-    share, causes, settings = layer.weight_share or 0, [], []
+def _remedy(layer: LayerFindings, only_8_bits: bool) -> tuple[str, LayerSettings]:
+    """The cause in words, and the settings that remove it. Where no finer grid is left, that is to skip it."""
+    share, causes, settings = layer.weight_share or 0, [], LayerSettings()
     if layer.weight_bits and (share > 1 / 3 or not layer.activations):
         one_range = any(each.ends is not None for each in layer.weights)
         causes.append(f"its {layer.weight_bits}-bit weights" + " in one range" * one_range)
-        widened = [f"weight_bits = {DEFAULT_BITS}"] * (layer.weight_bits < FINE_GRID_BITS)
-        settings += widened + ["per_channel = true"] * one_range or ["skip = true"]
+        if layer.weight_bits < FINE_GRID_BITS:
+            settings = replace(settings, weight_bits=DEFAULT_BITS)
+        if one_range:
+            settings = replace(settings, per_channel=True)
+        if settings == LayerSettings():
+            settings = _SKIP
     if layer.activation_bits and (share < 2 / 3 or not causes):
         clipped = f" ({layer.clipped:.1%} clipped)" if layer.clipped and layer.clipped >= 0.001 else ""
         causes.append(f"its {layer.activation_bits}-bit activations{clipped}")
         if layer.activation_bits < DEFAULT_BITS:
-            settings.append(f"activation_bits = {DEFAULT_BITS}")
+            settings = replace(settings, activation_bits=DEFAULT_BITS)
+        elif layer.is_layer and layer.activation_bits < WIDENED_BITS and not only_8_bits:
+            settings = replace(settings, activation_bits=WIDENED_BITS)
         else:
-            can_widen = layer.is_layer and layer.activation_bits < WIDENED_BITS and not only_8_bits
-            settings.append(f"activation_bits = {WIDENED_BITS}" if can_widen else "skip = true")
-    if "skip = true" in settings:
-        settings = ["skip = true"]
-    return "mostly through " + " and ".join(causes), settings
-
-
-def _toml_string(text: str) -> str:
-    """It holds only printable characters, so that it also survives a terminal."""
-    return '"' + "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08X}" for c in text) + '"'
+            settings = _SKIP
+    return "mostly through " + " and ".join(causes), _SKIP if settings.skip else settings

@@ -1,11 +1,10 @@
 """Plan files: TOML that a person edits to set widths by layer. docs/plans.md has the format."""
 
-import codecs
+import io
 import json
 import os
 import re
 import tomllib
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +28,8 @@ _EXAMPLES = {
     list: "[[rule]] tables",
 }
 
+# TOML knows only `true` and `false`, but people also write `True` and `FALSE`.
+_BOOLEAN = re.compile(r"^([^=\n]*=[ \t]*)(true|false)\b", re.IGNORECASE | re.MULTILINE)
 _INTRODUCTION = """\
 # A plan for onnx-qat: edit it, then pass it with --plan. It overrides the flags.
 # A rule picks nodes by `match`, a glob on names, or by `op_type`. Later rules win.
@@ -64,20 +65,12 @@ def _parse(path: Path) -> dict[str, Any]:
     if len(content) > _LARGEST_FILE_BYTES:
         raise QuantizeError("it is over 64 MB; pass a file that `onnx-qat plan -o` wrote")
     try:
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads("\n".join(map(_lower_boolean, re.split(r"\r\n?|\n", text))))
-    except UnicodeDecodeError:
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+        return tomllib.loads(_BOOLEAN.sub(lambda found: found[1] + found[2].lower(), text))
+    except UnicodeError:
         raise QuantizeError("it is not UTF-8 text; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise QuantizeError(f"it is not valid TOML ({error}); correct that line") from None
-
-
-def _lower_boolean(line: str) -> str:
-    """TOML knows only `true` and `false`, but people also write `True` and `FALSE`."""
-    key, equals, rest = line.partition("=")
-    word = rest.partition("#")[0].strip().lower()
-    return f"{key}= {word}" if equals and word in ("true", "false") else line
 
 
 def _checked(table: dict[str, Any], known: dict[str, type], where: str) -> dict[str, Any]:
@@ -107,33 +100,46 @@ def _rule(table: object, number: int) -> PlanRule:
 def plan_as_toml(plan: Plan) -> str:
     """A file that gives this plan again. Whatever the tool was free to choose is there as a comment."""
     options = plan.options
-    lines = [_INTRODUCTION, *_entries({"version": FORMAT_VERSION, "target": options.target}, {})]
-    general = {name: getattr(options, name) for name in ("weight_bits", "activation_bits", "symmetric")}
-    lines += _entries(general, asdict(plan.defaults))
-    lines += _entries(
-        {name: given for name in ("block_size", "float8") if (given := getattr(options, name))}, {}
-    )
+    general = {"version": FORMAT_VERSION, "target": options.target}
+    general |= {name: getattr(options, name) for name in ("weight_bits", "activation_bits", "symmetric")}
+    general |= {name: given for name in ("block_size", "float8") if (given := getattr(options, name))}
+    parts = [_INTRODUCTION, _entries(general, asdict(plan.defaults))]
     for node in plan.graph.all_nodes():
         settings, weights = plan.settings.get(node, LayerSettings()), weights_of(node)
-        settings = replace(settings, skip=True) if node in plan.excluded else settings
+        if node in plan.excluded:
+            settings = replace(settings, skip=True)
         if not weights and settings == LayerSettings():
             continue
         placement = plan.placements.get(weights[0].value) if weights else None
-        note = (
-            f": {placement.grid.num_bits}-bit weights, as {placement.note}"
-            if placement and placement.note
-            else ""
-        )
-        lines += ["", f"[[rule]]  # {node.op_type}{note}", *_entries({"match": node.name}, {})]
-        shown = replace(plan.defaults, per_channel=placement is not None and placement.axis is not None)
-        lines += _entries(asdict(settings), asdict(shown))
-    return "\n".join(lines) + "\n"
+        comment = node.op_type
+        if placement is not None and placement.note:
+            comment += f": {placement.grid.num_bits}-bit weights, as {placement.note}"
+        defaults = replace(plan.defaults, per_channel=placement is not None and placement.axis is not None)
+        parts.append(rule_as_toml(PlanRule(node.name, None, settings), comment, defaults))
+    return "\n".join(parts)
 
 
-def _entries(given: dict[str, Any], defaults: dict[str, Any]) -> Iterator[str]:
+def rule_as_toml(rule: PlanRule, comment: str = "", defaults: LayerSettings | None = None) -> str:
+    """A `[[rule]]` table. Each setting that it leaves open is a comment with its value in `defaults`."""
+    heading = f"[[rule]]  # {_escaped(comment)}" if comment else "[[rule]]"
+    given = {"match": rule.match, "op_type": rule.op_type, **asdict(rule.settings)}
+    return f"{heading}\n{_entries(given, asdict(defaults or LayerSettings()))}"
+
+
+def _entries(given: dict[str, Any], defaults: dict[str, Any]) -> str:
+    lines = []
     for key, value in given.items():
-        # JSON writes strings, numbers and booleans as TOML does, but leaves DEL unescaped.
-        text = json.dumps(defaults[key] if value is None else value, ensure_ascii=False).replace(
-            "\x7f", "\\u007f"
-        )
-        yield f"# {key} = {text}" if value is None else f"{key} = {text}"
+        if value is not None:
+            lines.append(f"{key} = {_as_toml(value)}\n")
+        elif defaults.get(key) is not None:
+            lines.append(f"# {key} = {_as_toml(defaults[key])}\n")
+    return "".join(lines)
+
+
+def _as_toml(value: str | int) -> str:
+    return f'"{_escaped(value)}"' if isinstance(value, str) else str(value).lower()
+
+
+def _escaped(text: str) -> str:
+    """Only printable characters remain, so a name from a model can neither add a line nor control a terminal."""
+    return "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08X}" for c in text)
