@@ -1,8 +1,10 @@
-"""Writes a model so that a failure at any point leaves what was there before."""
+"""Writes a model, or any other file, so that a failure at any point leaves what was there before."""
 
 import contextlib
 import os
+import shutil
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -13,6 +15,14 @@ from rewrites.limits import LARGEST_MESSAGE_BYTES
 
 # Room for the nodes beside the weights in one protobuf message.
 _HEADROOM_BYTES = 200 << 20
+
+
+class WriteError(QuantizeError):
+    """The file system refused a file, for this `reason`."""
+
+    def __init__(self, path: Path, error: OSError) -> None:
+        self.reason = error.strerror or str(error)
+        super().__init__(f"cannot write '{path}' ({self.reason}); choose a folder that exists and has room")
 
 
 def weight_bytes(model: ir.Model) -> int:
@@ -32,7 +42,7 @@ def check_writable(path: Path, what: str = "output") -> None:
     try:
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
-        raise _cannot_write(path, error) from None
+        raise WriteError(path, error) from None
 
 
 def save_model(
@@ -52,12 +62,19 @@ def save_model(
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A place to draft the file, and its data file if any. They take their real places if nothing is raised."""
+def replacing(path: Path, *, sole_writer: bool = False) -> Iterator[Path]:
+    """A place to draft the file, and its data file if any. They take their real places if nothing is raised.
+
+    A `sole_writer` of this path first removes the drafts that killed processes left behind.
+    """
     check_writable(path)
     target = path.resolve()
+    # The name itself could be too long to be part of another.
+    prefix = f".onnx-qat-{zlib.crc32(os.fsencode(target.name)):08x}-"
     try:
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".onnx-qat-") as folder:
+        for stale in target.parent.glob(f"{prefix}*") if sole_writer else ():
+            shutil.rmtree(stale, ignore_errors=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=prefix) as folder:
             draft = Path(folder) / target.name
             yield draft
             # The model goes last: it is the file whose presence says that the work is done.
@@ -66,10 +83,4 @@ def replacing(path: Path) -> Iterator[Path]:
                     os.fsync(written.fileno())
                 file.replace(target.parent / file.name)
     except OSError as error:
-        raise _cannot_write(path, error) from None
-
-
-def _cannot_write(path: Path, error: OSError) -> QuantizeError:
-    return QuantizeError(
-        f"cannot write '{path}' ({error.strerror or error}); choose a folder that exists and has room"
-    )
+        raise WriteError(path, error) from None

@@ -11,6 +11,7 @@ from quantize.pipeline.checkpoints.fingerprint import Fingerprint, difference
 from quantize.pipeline.checkpoints.packing import PackedModel
 from quantize.training.run import Snapshot
 from rewrites.errors import QuantizeError
+from rewrites.saving import WriteError
 
 _LEAST_SECONDS_APART = 5.0
 # So much work lies between two saves that they take under 5% of the time.
@@ -62,10 +63,10 @@ class Checkpoint:
             arrays |= {section: getattr(state, name) for section, name in _SECTIONS.items()}
         try:
             container.write(path, facts, arrays)
-        except OSError as error:
+        except WriteError as error:
             kept = ", and it will go on from the last checkpoint" if path.exists() else ""
             raise QuantizeError(
-                f"cannot write the checkpoint '{path}' ({error.strerror or error}); make room and run again{kept}"
+                f"cannot write the checkpoint '{path}' ({error.reason}); make room and run again{kept}"
             ) from None
 
 

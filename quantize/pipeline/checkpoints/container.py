@@ -1,7 +1,5 @@
 """A checkpoint's file: a line with the version, a line of JSON, arrays, and a checksum. See docs/formats.md."""
 
-import contextlib
-import glob
 import hashlib
 import json
 import math
@@ -14,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rewrites.errors import QuantizeError
+from rewrites.saving import replacing
 from rewrites.values import Array
 
 FORMAT_VERSION = 1
@@ -30,25 +29,13 @@ def bytes_of(array: Array) -> memoryview:
 
 
 def write(path: Path, facts: Mapping[str, Any], sections: Sections) -> None:
-    """Replace the file in one move, or raise OSError and leave it as it was."""
-    target, checksum = path.resolve(), hashlib.sha256()
-    # A run that was killed while it wrote left its draft, which is as large as the file.
-    for stale in target.parent.glob(f".{glob.escape(target.name)}.*.draft"):
-        if stale.stem.removeprefix(f".{target.name}.").isdigit():
-            stale.unlink(missing_ok=True)
-    draft = target.with_name(f".{target.name}.{os.getpid()}.draft")
-    try:
-        with draft.open("xb") as file:
-            for piece in _pieces(facts, sections):
-                checksum.update(piece)
-                file.write(piece)
-            file.write(checksum.digest())
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+    """Replace the file in one move, or raise `WriteError` and leave it as it was."""
+    checksum = hashlib.sha256()
+    with replacing(path, sole_writer=True) as draft, draft.open("wb") as file:
+        for piece in _pieces(facts, sections):
+            checksum.update(piece)
+            file.write(piece)
+        file.write(checksum.digest())
 
 
 def _pieces(facts: Mapping[str, Any], sections: Sections) -> Iterator[bytes | memoryview]:
