@@ -1,12 +1,14 @@
-"""Which inputs of a node are learned, and which axis of a weight holds the output channels."""
+"""Which inputs of a node are learned, and how a layer's weight is laid out."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import onnx_ir as ir
 
-from rewrites.values import array_of, attribute, constant_tensor, input_of, is_op, optional_input
+from rewrites.values import Array, array_of, attribute, constant_tensor, input_of, is_op, optional_input
 
 LINEAR_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 RECURRENT_OPS = ("LSTM", "GRU", "RNN")
@@ -94,6 +96,51 @@ def _channel_axis(node: ir.Node, index: int, rank: int) -> int | None:
         case "MatMul" if index == 1 and rank == 2:
             return 1
     return None
+
+
+@dataclass(frozen=True)
+class MatrixLayout:
+    """A layer's weight as matrices: [groups, outputs of a group, inputs of a group, positions in the kernel]."""
+
+    weight_shape: tuple[int, ...]
+    # The weight reshaped to those four axes, in the order in which it stores them.
+    grouped: tuple[int, int, int, int]
+    # Which of the four holds the outputs: 1 or 2.
+    output_axis: int
+
+    @classmethod
+    def of(cls, node: ir.Node, weight_shape: Sequence[int]) -> Self:
+        """For a convolution, for a Gemm or MatMul whose second input is a matrix, or for a table."""
+        groups, (rows, columns, *kernel) = attribute(node, "group", 1), weight_shape
+        grouped = groups, rows // groups, columns, math.prod(kernel)
+        return cls(tuple(weight_shape), grouped, 1 if _channel_axis(node, 1, 2) == 0 else 2)
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        groups, rows, columns, taps = self.grouped
+        return self.grouped if self.output_axis == 1 else (groups, columns, rows, taps)
+
+    @property
+    def output_channels(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    @property
+    def input_channels(self) -> int:
+        return self.shape[0] * self.shape[2]
+
+    @property
+    def per_output(self) -> tuple[int, ...]:
+        """The shape in which a vector over the output channels broadcasts against `grouped`."""
+        return tuple(size if axis in (0, self.output_axis) else 1 for axis, size in enumerate(self.grouped))
+
+    def as_matrices(self, weight: Array) -> Array:
+        """Of a contiguous array, this is a view."""
+        return weight.reshape(self.grouped).swapaxes(1, self.output_axis)
+
+    def as_weight(self, matrices: Array) -> Array:
+        """The reverse of `as_matrices`."""
+        grouped = matrices.reshape(self.shape).swapaxes(1, self.output_axis)
+        return np.ascontiguousarray(grouped.reshape(self.weight_shape), np.float32)
 
 
 def is_depthwise(node: ir.Node, weight_shape: Sequence[int]) -> bool:

@@ -149,7 +149,7 @@ def _corrections(layer: CorrectableLayer, moments: Moments) -> Iterator[tuple[ir
     if moments.runs:
         weights, high = _round(layer, moments)
         low = -high
-        yield layer.parameter, layer.as_weight(weights)
+        yield layer.parameter, layer.layout.as_weight(weights)
         yield from zip(layer.weight.range_variables, (low.ravel(), high.ravel()), strict=True)
     if layer.bias is not None:
         low, high = (end.reshape(*weights.shape[:2], -1) if end.ndim else end for end in (low, high))

@@ -120,10 +120,10 @@ def _apply(op: Builder, record: Record, site: EqualizationSite, factors: Array) 
 
     for layer in site.readers:
         matrices = layer.matrices()
-        change(layer.weight.x, layer.as_weight(matrices * factors.reshape(len(matrices), 1, -1, 1)))
+        change(layer.weight.x, layer.layout.as_weight(matrices * factors.reshape(len(matrices), 1, -1, 1)))
     for writer in site.writers:
         matrices = writer.matrices()
-        change(writer.weight.x, writer.as_weight(matrices / factors.reshape(len(matrices), -1, 1, 1)))
+        change(writer.weight.x, writer.layout.as_weight(matrices / factors.reshape(len(matrices), -1, 1, 1)))
         if writer.bias is not None:
             change(writer.bias, array_of(writer.bias) / factors)
     if not site.writers:

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from quantize.graph.bias import rounded_biases
 from quantize.graph.blocks import Blocks
 from quantize.graph.quantizer import Quantizer, quantizers_in
-from rewrites.layers import BIAS, is_learned, is_parameter
+from rewrites.layers import BIAS, MatrixLayout, is_learned, is_parameter
 from rewrites.topology import only_reader
 from rewrites.values import Array, array_of, attribute, input_of, is_op, optional_input, rank_of
 
@@ -37,29 +37,11 @@ class CorrectableLayer:
         return self.node.op_type == "Conv"
 
     @property
-    def input_channels(self) -> int:
-        groups, _, channels, _ = self.matrices().shape
-        return int(groups * channels)
-
-    @property
-    def output_channels(self) -> int:
-        groups, channels, _, _ = self.matrices().shape
-        return int(groups * channels)
+    def layout(self) -> MatrixLayout:
+        return MatrixLayout.of(self.node, array_of(self.parameter).shape)
 
     def matrices(self) -> Array:
-        """The weight as [groups, outputs of a group, input channels of a group, positions in the kernel]."""
-        weight = array_of(self.parameter)
-        if self.is_conv:
-            groups = attribute(self.node, "group", 1)
-            return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
-        return (weight if attribute(self.node, "transB") else weight.T)[None, :, :, None]
-
-    def as_weight(self, matrices: Array) -> Array:
-        """The reverse of `matrices`."""
-        shape = array_of(self.parameter).shape
-        flipped = not self.is_conv and not attribute(self.node, "transB")
-        weight = matrices.reshape(shape[::-1]).T if flipped else matrices.reshape(shape)
-        return np.ascontiguousarray(weight, np.float32)
+        return self.layout.as_matrices(array_of(self.parameter))
 
     def windows(self, x: Array) -> Array:
         """A view of what each output position reads: [*positions, input channels, *kernel]."""
@@ -119,6 +101,6 @@ def _with_added_bias(layer: CorrectableLayer) -> CorrectableLayer:
     if add is None or not is_op(add, "Add") or layer.is_conv:
         return layer
     bias = input_of(add, int(add.inputs[0] is layer.output))
-    if is_parameter(bias) and only_reader(bias) and array_of(bias).shape == (layer.output_channels,):
+    if is_parameter(bias) and only_reader(bias) and array_of(bias).shape == (layer.layout.output_channels,):
         return CorrectableLayer(layer.node, layer.weight, bias, add.outputs[0])
     return layer

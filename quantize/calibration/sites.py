@@ -117,7 +117,9 @@ def _closed_site(
     sees_clip = [node.outputs[0] for node, _ in clips] == [quantizer.x for quantizer in quantizers]
     layers = [*writers, *readers]
     spatial = any(layer.is_conv for layer in layers) or any(is_op(node, "Flatten", *_POOLS) for node in inner)
-    counts = {layer.output_channels for layer in writers} | {layer.input_channels for layer in readers}
+    counts = {layer.layout.output_channels for layer in writers} | {
+        layer.layout.input_channels for layer in readers
+    }
     usable = (
         quantizers
         and readers

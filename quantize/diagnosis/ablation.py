@@ -104,7 +104,7 @@ class LayerAblation:
         if part.layer and part.twin_layer:
             name, factors = names[part.layer.weight_index], self._rescaling.weight_factors(part.layer)
             weight = self._off[name].copy()
-            theirs_as_ours = part.layer.as_matrices(weight)
+            theirs_as_ours = part.layer.layout.as_matrices(weight)
             np.divide(part.twin_layer.stored().values(), factors, out=theirs_as_ours, where=factors != 0)
             yield name, weight
             if None in names:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.diagnosis.stored_tensors import StoredTensor, floats_of, sources_of, stored_of
-from rewrites.layers import BIAS, LINEAR_OPS
+from rewrites.layers import BIAS, LINEAR_OPS, MatrixLayout
 from rewrites.topology import only_reader
 from rewrites.values import Array, attribute, input_of, is_op, optional_input, rank_of
 
@@ -64,27 +64,22 @@ class FoldedLayer:
         return (self.tail[-1].node if self.tail else self.node).outputs[0]
 
     @property
+    def layout(self) -> MatrixLayout:
+        return MatrixLayout.of(self.node, self.weight_shape)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """Groups, and for each its outputs, inputs and taps."""
-        return self.as_matrices(np.broadcast_to(False, self.weight_shape)).shape
+        return self.layout.shape
 
     @property
     def channel_shape(self) -> tuple[int, ...]:
         """That of a vector which broadcasts along the output's channels."""
-        groups, outputs, *_ = self.shape
-        return groups * outputs, *[1] * (len(self.weight_shape) - 2)
-
-    def as_matrices(self, weight: Array) -> Array:
-        """An array shaped like the weight, in `shape`. Of a contiguous one this is a view."""
-        if self.is_spatial:
-            groups = attribute(self.node, "group", 1)
-            matrices = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
-            return matrices.swapaxes(1, 2) if self.node.op_type == "ConvTranspose" else matrices
-        return (weight if self.is_table or attribute(self.node, "transB") else weight.T)[None, :, :, None]
+        return self.layout.output_channels, *[1] * (len(self.weight_shape) - 2)
 
     def stored(self) -> StoredTensor:
         """The weight, in `shape`."""
-        return stored_of(input_of(self.node, self.weight_index)).rearranged(self.as_matrices)
+        return stored_of(input_of(self.node, self.weight_index)).rearranged(self.layout.as_matrices)
 
     def gain_and_bias(self) -> tuple[Array, Array]:
         """For each channel, `end` is the gain times the product with the weight, plus the bias."""

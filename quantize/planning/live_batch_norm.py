@@ -13,8 +13,8 @@ from quantize.graph.record import TRAINABLE_VARIABLES, Record
 from rewrites.builder import Builder
 from rewrites.editing import hand_over_output
 from rewrites.errors import QuantizeError
-from rewrites.layers import BIAS
-from rewrites.passes.fold_batch_norm import BatchNorm, channel_view
+from rewrites.layers import BIAS, MatrixLayout
+from rewrites.passes.fold_batch_norm import BatchNorm
 from rewrites.values import array_of, input_of, name_of, rank_of
 
 
@@ -70,9 +70,9 @@ def _own_statistic(op: Builder, record: Record, norm: BatchNorm, value: ir.Value
 def _fold_in_graph(
     op: Builder, norm: BatchNorm, weight: ir.Value, folded: list[ir.Value], factor: ir.Value, mean: ir.Value
 ) -> None:
-    shape = array_of(weight).shape
-    grouped, per_channel = channel_view(norm.node, shape)
-    scaled = op.Reshape(op.Mul(op.Reshape(weight, grouped), op.Reshape(factor, per_channel)), list(shape))
+    layout = MatrixLayout.of(norm.node, array_of(weight).shape)
+    scaled = op.Mul(op.Reshape(weight, layout.grouped), op.Reshape(factor, layout.per_output))
+    scaled = op.Reshape(scaled, layout.weight_shape)
     centred = op.Neg(mean) if norm.bias is None else op.Sub(norm.bias, mean)
     for constant, computed in zip(folded, (scaled, op.Add(op.Mul(centred, factor), norm.beta)), strict=True):
         constant.replace_all_uses_with(computed)

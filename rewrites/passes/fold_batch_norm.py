@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from rewrites.builder import Builder
 from rewrites.editing import replace_value
-from rewrites.layers import BIAS, added_bias, is_parameter
+from rewrites.layers import BIAS, MatrixLayout, added_bias, is_parameter
 from rewrites.topology import only_reader
 from rewrites.values import Array, array_of, attribute, input_of, is_op, optional_input, rank_of
 
@@ -105,23 +105,13 @@ def _fold(op: Builder, node: ir.Node) -> BatchNorm:
         layer.op_type = "Gemm" if is_op(layer, "MatMul") else layer.op_type
         factor = array_of(gamma) / np.sqrt(array_of(variance) + np.float32(epsilon))
         shift = ((0 if bias is None else array_of(bias)) - array_of(mean)) * factor + array_of(beta)
-        grouped, per_channel = channel_view(layer, array_of(weight).shape)
-        folded = array_of(weight).reshape(grouped) * factor.reshape(per_channel)
+        layout = MatrixLayout.of(layer, array_of(weight).shape)
+        folded = array_of(weight).reshape(layout.grouped) * factor.reshape(layout.per_output)
         _set_input(op, layer, 1, folded.reshape(array_of(weight).shape), keep=weight)
         _set_input(op, layer, BIAS, shift, keep=bias or beta)
         _bypass(op, node, layer)
     statistics = (gamma, beta, mean, variance, epsilon, momentum)
     return BatchNorm(node.name or "", layer or node, weight, bias, *statistics)
-
-
-def channel_view(layer: ir.Node, shape: tuple[int, ...]) -> tuple[list[int], list[int]]:
-    """Shapes for the layer's weight and for a vector over its output channels, in which the two line up."""
-    if is_op(layer, "ConvTranspose"):
-        groups = attribute(layer, "group", 1)
-        return [groups, shape[0] // groups, shape[1], -1], [groups, 1, shape[1], 1]
-    if is_op(layer, "Conv") or attribute(layer, "transB"):
-        return list(shape), [-1, *[1] * (len(shape) - 1)]
-    return list(shape), [1, -1]
 
 
 def _set_input(op: Builder, layer: ir.Node, index: int, array: Array, keep: ir.Value) -> None:
