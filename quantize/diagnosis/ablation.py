@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from quantize.diagnosis.parts import Part
 from quantize.diagnosis.rescaling import Rescaling
-from quantize.diagnosis.stored_tensors import ActivationRounding, float_format, stored_of
+from quantize.diagnosis.stored_tensors import ActivationRounding, stored_of
+from quantize.graph.qdq import float_format
 from quantize.runtime.backend import open_program
 from rewrites.builder import Builder
 from rewrites.collector import collector_paused
@@ -114,12 +115,12 @@ class LayerAblation:
         op, made = self._op, {}
         for (node, index), chain in part.chains.items():
             tensor, x = input_of(node, index), input_of(self._copies[node], index)
-            if (key := (x, *(each.steps for each in chain))) not in made:
+            if (key := (x, *(each.key for each in chain))) not in made:
                 on, off = op.body("rounded"), op.body("exact")
                 y, shape = on.Cast(x, to=ir.DataType.FLOAT), self._shapes[tensor]
                 for rounding in chain:
                     y = _rounded(
-                        on, y, rounding, factor_before(rounding, tensor, shape, self._rescaling), len(shape)
+                        on, y, rounding, factor_before(rounding, tensor, shape, self._rescaling), shape
                     )
                 on.output("y", y if tensor.dtype is None else on.cast(y, like=tensor))
                 off.output("y", x)
@@ -127,12 +128,14 @@ class LayerAblation:
             self._copies[node].replace_input_with(index, made[key])
 
 
-def _rounded(op: Builder, x: ir.Value, rounding: ActivationRounding, factor: Array, rank: int) -> ir.Value:
+def _rounded(
+    op: Builder, x: ir.Value, rounding: ActivationRounding, factor: Array, shape: tuple[int, ...]
+) -> ir.Value:
     """Plain arithmetic, as the float model's opset may be too old for the grid's type."""
-    if rounding.scale is None:
+    if rounding.parameters is None:
         dynamic = op.node("DynamicQuantizeLinear", op.Mul(x, factor), outputs=3)
         return op.Div(op.DequantizeLinear(*dynamic.outputs), factor)
-    scale, zero = rounding.for_rank(rank)
+    scale, zero = rounding.parameters.against(shape)
     step = np.asarray(scale / factor)
     levels = op.Min(
         op.Max(op.Div(x, step), np.asarray(rounding.first - zero)), np.asarray(rounding.last - zero)

@@ -34,10 +34,10 @@ class LevelHistogram:
 
     @classmethod
     def of_activation(cls, tensor: str, rounding: ActivationRounding) -> Self:
-        scale, zero, levels = rounding.scale, rounding.zero, (rounding.first, rounding.last)
-        ends = None
-        if scale is not None and zero is not None and not scale.ndim:
-            ends = float((levels[0] - zero) * scale), float((levels[1] - zero) * scale)
+        levels, ends = (rounding.first, rounding.last), None
+        if (parameters := rounding.per_tensor) is not None:
+            low, high = parameters.dequantized(np.array(levels)).tolist()
+            ends = low, high
         return cls(tensor, False, rounding.bits, rounding.dtype.is_floating_point(), *levels, ends)
 
     @classmethod
@@ -68,11 +68,11 @@ class LevelHistogram:
         return self.first - margin, self.last + margin
 
     def add(self, values: Array, rounding: ActivationRounding) -> None:
-        if rounding.scale is None:
+        if rounding.parameters is None:
             low, high = values.min(initial=0), values.max(initial=0)
             scale, zero = (high - low) / rounding.last or 1, low * -rounding.last / (high - low or 1)
         else:
-            scale, zero = rounding.for_rank(values.ndim)
+            scale, zero = rounding.parameters.against(values.shape)
         with np.errstate(all="ignore"):
             self.add_levels(values / scale + zero)
 

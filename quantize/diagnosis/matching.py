@@ -45,7 +45,7 @@ class _Trace:
     bounds: tuple[float, float] = (-np.inf, np.inf)
 
     def rounded(self, rounding: ActivationRounding) -> "_Trace":
-        if self.chain and self.chain[-1].steps == rounding.steps and self.chain[-1].factor is self.factor:
+        if self.chain and self.chain[-1].key == rounding.key and self.chain[-1].factor is self.factor:
             return self
         added = replace(rounding.between(*self.bounds), factor=self.factor)
         return _Trace(self.twin, (*self.chain, added), self.factor)
@@ -169,7 +169,7 @@ class _Matcher:
         first = self._trace(node.inputs[0])
         # Rounding commutes with moving values, so the grid is left to whoever computes with them.
         carried = only_moves_values(original) and all(
-            each.factor is None and each.scale is not None and not each.scale.ndim for each in first.chain
+            each.factor is None and each.per_tensor is not None for each in first.chain
         )
         for index, value in enumerate(node.inputs[: len(original.inputs)]):
             self._read(None if carried else (original, index), value)

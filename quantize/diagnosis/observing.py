@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from quantize.data import Batch
@@ -32,11 +31,8 @@ class _Probe:
     rounding: ActivationRounding | None
 
     def values(self, array: Array) -> Array:
-        if self.rounding is None:
-            return array
-        scale, zero = self.rounding.for_rank(array.ndim)
-        values: Array = (array.astype(np.float32) - zero) * scale
-        return values
+        parameters = None if self.rounding is None else self.rounding.parameters
+        return array if parameters is None else parameters.dequantized(array)
 
 
 def _probe_for(value: ir.Value | None, file: QuantizedFile) -> _Probe | None:
@@ -113,7 +109,7 @@ class Observer:
 
 def _grids_of(part: Part) -> list[tuple[ir.Value, ActivationRounding, LevelHistogram]]:
     grids = {
-        (input_of(node, index), rounding.steps): rounding
+        (input_of(node, index), rounding.key): rounding
         for (node, index), chain in part.chains.items()
         for rounding in chain
     }

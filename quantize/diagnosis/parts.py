@@ -71,10 +71,10 @@ def parts_of(graph: ir.Graph, matching: Matching) -> list[Part]:
     readers: dict[tuple[object, ...], ir.Node] = {}
     for (node, index), chain in matching.chains.items():
         if _is_layer(node):
-            readers.setdefault((before_transparent_ops(input_of(node, index)), chain[-1].steps), node)
+            readers.setdefault((before_transparent_ops(input_of(node, index)), chain[-1].key), node)
     for (node, index), chain in matching.chains.items():
         tensor = before_transparent_ops(input_of(node, index))
-        owner = node if _is_layer(node) else readers.get((tensor, chain[-1].steps)) or _writer(tensor) or node
+        owner = node if _is_layer(node) else readers.get((tensor, chain[-1].key)) or _writer(tensor) or node
         parts[heads.get(owner, owner)].chains[node, index] = chain
     return [
         part for node, part in parts.items() if _is_layer(node) or part.chains or part.rounded_constants()

@@ -1,18 +1,19 @@
-"""The grids that a file states in QuantizeLinear's terms, and the constants that lie on them."""
+"""How a quantized file rounds its activations, and the constants that it stores."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from quantize.graph.qdq import QdqParameters
+from rewrites.errors import QuantizeError, describe
 from rewrites.values import Array, attribute, constant_of, constant_tensor, input_of, is_op, optional_input
 
 _REARRANGING_OPS = ("Identity", "Cast", "Transpose", "Reshape")
-_GRID_OPS = ("QuantizeLinear", "DequantizeLinear", "Clip")
+_ROUNDING_OPS = ("QuantizeLinear", "DequantizeLinear", "Clip")
 
 
 def bits_for(first: float, last: float, dtype: ir.DataType) -> int:
@@ -23,34 +24,12 @@ def bits_for(first: float, last: float, dtype: ir.DataType) -> int:
     return math.ceil(math.log2(max(count, 4)))
 
 
-def float_format(dtype: ir.DataType) -> tuple[float, float, float]:
-    """The largest number, the smallest normal one, and the gap after 1."""
-    about = ml_dtypes.finfo(dtype.numpy())  # type: ignore[no-untyped-call]
-    return float(about.max), float(about.smallest_normal), float(about.eps)
-
-
-def _limits(dtype: ir.DataType) -> tuple[float, float]:
-    if dtype.is_floating_point():
-        largest = float_format(dtype)[0]
-        return -largest, largest
-    return float(dtype.min), float(dtype.max)
-
-
-def _level_type(quantize: ir.Node) -> ir.DataType:
-    zero = constant_tensor(optional_input(quantize, 2))
-    return (
-        ir.DataType(attribute(quantize, "output_dtype") or ir.DataType.UINT8) if zero is None else zero.dtype
-    )
-
-
 @dataclass(frozen=True, eq=False)
 class ActivationRounding:
-    """An activation's grid. The default is that of DynamicQuantizeLinear, which fits it to each batch."""
+    """How a file rounds an activation. Without parameters, DynamicQuantizeLinear fits them to each batch."""
 
-    scale: Array | None = None
-    zero: Array | None = None
-    axis: int = 1
-    dtype: ir.DataType = ir.DataType.UINT8
+    parameters: QdqParameters | None = None
+    # The lowest and the highest level in use.
     first: float = 0
     last: float = 255
     # What a Mul that the float model lacks did to the tensor beforehand.
@@ -58,41 +37,40 @@ class ActivationRounding:
 
     @classmethod
     def of(cls, quantize: ir.Node) -> Self | None:
-        """None if the grid is computed at run time, or has blocks."""
-        scale, zero = (floats_of(optional_input(quantize, index)) for index in (1, 2))
-        if scale is None or scale.ndim > 1 or attribute(quantize, "block_size") or not (scale > 0).all():
+        """None if the parameters are computed at run time, or are for blocks."""
+        found = QdqParameters.of(quantize, floats_of)
+        if found is None or found.scale.ndim > 1 or found.block_size or not (found.scale > 0).all():
             return None
-        zero, dtype = np.zeros_like(scale) if zero is None else zero, _level_type(quantize)
-        return cls(scale.squeeze(), zero.squeeze(), attribute(quantize, "axis", 1), dtype, *_limits(dtype))
+        first, last = map(float, found.levels)
+        return cls(found, first, last)
+
+    @property
+    def dtype(self) -> ir.DataType:
+        return ir.DataType.UINT8 if self.parameters is None else self.parameters.dtype
 
     @property
     def bits(self) -> int:
         return bits_for(self.first, self.last, self.dtype)
 
     @property
-    def steps(self) -> tuple[object, ...]:
-        """Equal for two grids that have the same levels, as far as both reach."""
-        return self.dtype, *(None if each is None else each.tobytes() for each in (self.scale, self.zero))
+    def per_tensor(self) -> QdqParameters | None:
+        """The parameters, if they are static and per tensor."""
+        return self.parameters if self.parameters is not None and self.parameters.axis is None else None
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Equal for two that round alike, as far as the levels of both reach."""
+        return () if self.parameters is None else self.parameters.key
 
     def between_levels(self, first: float, last: float) -> Self:
         return replace(self, first=max(self.first, first), last=min(self.last, last))
 
     def between(self, low: float, high: float) -> Self:
-        """The part of the grid that a Clip with these bounds leaves."""
-        if self.scale is None or self.zero is None or self.scale.ndim:
+        """With the levels that a Clip with these bounds leaves."""
+        if (found := self.per_tensor) is None:
             return self
-        first, last = (np.rint(bound / float(self.scale)) + float(self.zero) for bound in (low, high))
+        first, last = (np.rint(bound / float(found.scale)) + float(found.zero_point) for bound in (low, high))
         return self.between_levels(float(first), float(last))
-
-    def for_rank(self, rank: int) -> tuple[Array, Array]:
-        """The scale and the zero point of a static grid, shaped to broadcast."""
-        assert self.scale is not None
-        assert self.zero is not None
-        return _spread(self.scale, self.axis, rank), _spread(self.zero, self.axis, rank)
-
-
-def _spread(vector: Array, axis: int, rank: int) -> Array:
-    return vector.reshape(()) if vector.size == 1 else vector.reshape(-1, *[1] * (rank - 1 - axis % rank))
 
 
 @dataclass(frozen=True)
@@ -129,7 +107,7 @@ def sources_of(value: ir.Value | None) -> list[ir.Value]:
         if constant_tensor(value) is not None:
             return chain
         node = value.producer()
-        if node is None or not is_op(node, *_REARRANGING_OPS, *_GRID_OPS):
+        if node is None or not is_op(node, *_REARRANGING_OPS, *_ROUNDING_OPS):
             break
         if not all(each is None or sources_of(each) for each in node.inputs[1:]):
             break
@@ -167,25 +145,22 @@ def _apply(node: ir.Node, stored: StoredTensor) -> StoredTensor:
             clipped = np.clip(stored.values(), -np.inf if low is None else low, high)
             return StoredTensor(clipped.astype(stored.levels.dtype) if stored.scale is None else clipped)
         case "QuantizeLinear":
-            (scale, zero), dtype = _grid_for(node, shape), _level_type(node)
+            parameters = _parameters_of(node)
+            scale, zero = parameters.against(shape)
             with np.errstate(all="ignore"):
                 levels = stored.values() / scale
-                levels = levels if dtype.is_floating_point() else np.rint(levels) + zero
-                return StoredTensor(np.clip(levels, *_limits(dtype)).astype(dtype.numpy()))
+                levels = levels if parameters.dtype.is_floating_point() else np.rint(levels) + zero
+                return StoredTensor(np.clip(levels, *parameters.levels).astype(parameters.dtype.numpy()))
         case "DequantizeLinear":
-            return StoredTensor(
-                stored.levels, *_grid_for(node, shape), stored_of(input_of(node, 1)).levels.size == 1
-            )
+            parameters = _parameters_of(node)
+            scale, zero = (np.broadcast_to(each, shape) for each in parameters.against(shape))
+            return StoredTensor(stored.levels, scale, zero, per_tensor=parameters.axis is None)
     return stored
 
 
-def _grid_for(node: ir.Node, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    axis, block = attribute(node, "axis", 1), attribute(node, "block_size", 0)
-
-    def expanded(given: Array | None) -> Array:
-        given = np.zeros((), np.float32) if given is None else given
-        if block and given.size > 1:
-            return np.asarray(given.take(np.arange(shape[axis]) // block, axis))
-        return np.broadcast_to(_spread(given, axis, len(shape)), shape)
-
-    return expanded(floats_of(node.inputs[1])), expanded(floats_of(optional_input(node, 2)))
+def _parameters_of(node: ir.Node) -> QdqParameters:
+    if (parameters := QdqParameters.of(node, floats_of)) is None:
+        raise QuantizeError(
+            f"the scale and the zero point of {describe(node)} differ in size; repair the file"
+        )
+    return parameters

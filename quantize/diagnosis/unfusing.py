@@ -9,11 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.diagnosis.stored_tensors import floats_of, sources_of, stored_of
+from quantize.graph.qdq import is_qdq_op
 from rewrites.editing import prune
 from rewrites.topology import only_reader
 from rewrites.values import Array, array_of, assign, attribute, input_of, is_op, optional_input
 
-_VENDOR = "com.microsoft"
 # Where each operand starts its (tensor, scale, zero point), where the result's scale is, and where the bias is.
 _Form = tuple[Sequence[int], int, int | None]
 _UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "ReduceMean", "Sigmoid", "Softmax")
@@ -28,7 +28,7 @@ _FORMS: dict[str, _Form] = {
 def unfuse(graph: ir.Graph) -> None:
     for node in list(graph):
         writer = _Writer(graph, node)
-        if node.op_type in ("QuantizeLinear", "DequantizeLinear") and node.domain == _VENDOR:
+        if is_qdq_op(node, "QuantizeLinear", "DequantizeLinear"):
             node.domain = ""
         elif node.op_type in _FORMS:
             writer.static(_FORMS[node.op_type])

@@ -4,11 +4,12 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.graph.dataflow import must_not_fuse, only_moves_values, origin_of
+from quantize.graph.qdq import BYTES, level_type
 from rewrites.builder import Builder
 from rewrites.editing import hand_over_output, replace_uses
 from rewrites.layers import LINEAR_OPS
 from rewrites.topology import downstream, only_reader, value_flow
-from rewrites.values import attribute, constant_of, input_of, is_op, optional_input, rank_of
+from rewrites.values import attribute, constant_of, input_of, is_op, rank_of
 
 _NORMALIZING_OPS = ("Sub", "Div", "Mul")
 
@@ -62,9 +63,7 @@ def keep_integer(op: Builder, product: ir.Node) -> None:
 
 def _comes_from_bytes(x: ir.Value) -> bool:
     node = x.producer()
-    if node is None or not is_op(node, "DequantizeLinear") or (zero_point := optional_input(node, 2)) is None:
-        return False
-    return zero_point.dtype in (ir.DataType.UINT8, ir.DataType.INT8)
+    return node is not None and is_op(node, "DequantizeLinear") and level_type(node) in BYTES
 
 
 def isolate_reductions(op: Builder) -> None:

@@ -12,14 +12,13 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.graph.dataflow import data_inputs, only_moves_values
+from quantize.graph.qdq import BYTES, ONNXRUNTIME_DOMAIN, QdqParameters
 from rewrites.builder import Builder
 from rewrites.editing import prune, replace_value
 from rewrites.layers import BIAS
 from rewrites.topology import only_reader
-from rewrites.values import attribute, constant_of, input_of, is_op, optional_input
+from rewrites.values import attribute, input_of, is_op, optional_input
 
-_MICROSOFT = "com.microsoft"
-_BYTES = (ir.DataType.UINT8, ir.DataType.INT8)
 # onnxruntime has no kernel for these on 8 bits, or they would fill in a level other than the zero point.
 _FLOAT_MOVES = ("GlobalMaxPool", "SpaceToDepth", "DepthToSpace", "Pad")
 
@@ -30,44 +29,50 @@ class _Integers:
 
     node: ir.Node
     levels: ir.Value
+    parameters: QdqParameters
 
     @classmethod
-    def behind(cls, x: ir.Value | None, dtypes: tuple[ir.DataType, ...] = _BYTES) -> Self | None:
+    def behind(cls, x: ir.Value | None, dtypes: tuple[ir.DataType, ...] = BYTES) -> Self | None:
         node = None if x is None else x.producer()
-        usable = node is not None and is_op(node, "DequantizeLinear") and _type_of(node) in dtypes
-        return cls(node, input_of(node, 0)) if usable and node and not attribute(node, "block_size") else None
+        if node is None or not is_op(node, "DequantizeLinear"):
+            return None
+        return cls._of(node, input_of(node, 0), dtypes)
 
     @classmethod
     def after(cls, y: ir.Value) -> Self | None:
         node = only_reader(y)
-        usable = node is not None and is_op(node, "QuantizeLinear") and _type_of(node) in _BYTES
-        return cls(node, node.outputs[0]) if usable and node else None
+        if node is None or not is_op(node, "QuantizeLinear"):
+            return None
+        return cls._of(node, node.outputs[0], BYTES)
+
+    @classmethod
+    def _of(cls, node: ir.Node, levels: ir.Value, dtypes: tuple[ir.DataType, ...]) -> Self | None:
+        parameters = QdqParameters.of(node)
+        if parameters is None or parameters.dtype not in dtypes or parameters.block_size is not None:
+            return None
+        return None if optional_input(node, 2) is None else cls(node, levels, parameters)
 
     @property
-    def grid(self) -> list[ir.Value]:
+    def scale_and_zero_point(self) -> list[ir.Value]:
         return [input_of(self.node, 1), input_of(self.node, 2)]
 
     @property
     def operands(self) -> list[ir.Value]:
-        return [self.levels, *self.grid]
+        return [self.levels, *self.scale_and_zero_point]
+
+    @property
+    def dtype(self) -> ir.DataType:
+        return self.parameters.dtype
 
     @property
     def per_tensor(self) -> bool:
-        return self.grid[0].shape == ()
-
-    def has_axis(self, *allowed: int) -> bool:
-        return self.per_tensor or attribute(self.node, "axis", 1) in allowed
-
-
-def _type_of(node: ir.Node) -> ir.DataType | None:
-    zero_point = optional_input(node, 2)
-    return None if zero_point is None else zero_point.dtype
+        return self.parameters.axis is None
 
 
 def _alike(*tensors: _Integers | None) -> list[_Integers] | None:
     """The tensors, if all are per tensor and of one type."""
     found = [each for each in tensors if each is not None and each.per_tensor]
-    return found if len(found) == len(tensors) and len({_type_of(each.node) for each in found}) == 1 else None
+    return found if len(found) == len(tensors) and len({each.dtype for each in found}) == 1 else None
 
 
 def _attributes(node: ir.Node) -> dict[str, Any]:
@@ -78,9 +83,9 @@ def _write(
     op: Builder, node: ir.Node, op_type: str, inputs: list[Any], y: _Integers | None, **extra: Any
 ) -> None:
     """An operator of onnxruntime's in the node's place, under its name."""
-    op.graph.opset_imports[_MICROSOFT] = 1
+    op.graph.opset_imports[ONNXRUNTIME_DOMAIN] = 1
     old = node.outputs[0] if y is None else y.levels
-    new = ir.node(op_type, inputs, _attributes(node) | extra, domain=_MICROSOFT)
+    new = ir.node(op_type, inputs, _attributes(node) | extra, domain=ONNXRUNTIME_DOMAIN)
     new.outputs[0].name, new.outputs[0].type = op.names.fresh(f"{node.name}/{op_type}:0"), old.type
     op.graph.append(new)
     _take_over(op, node, old, new.outputs[0])
@@ -101,9 +106,9 @@ def _operands_of_layer(
     x, weight = (_Integers.behind(node.inputs[index]) for index in (0, 1))
     given = optional_input(node, BIAS)
     bias = _Integers.behind(given, (ir.DataType.INT32,))
-    if x is None or weight is None or not x.per_tensor or not weight.has_axis(weight_axis):
+    if x is None or weight is None or not x.per_tensor or weight.parameters.axis not in (None, weight_axis):
         return None
-    if _type_of(x.node) == ir.DataType.INT8 != _type_of(weight.node):
+    if x.dtype == ir.DataType.INT8 != weight.dtype:
         return None
     if given is not None and (bias is None or not _is_product(bias, x, weight)):
         return None
@@ -111,17 +116,16 @@ def _operands_of_layer(
 
 
 def _is_product(bias: _Integers, x: _Integers, weight: _Integers) -> bool:
-    own, of_x, of_weight = (constant_of(each.grid[0]) for each in (bias, x, weight))
-    return not (own is None or of_x is None or of_weight is None) and np.allclose(
-        own, of_x * of_weight, 1e-5, 0
-    )
+    return np.allclose(bias.parameters.scale, x.parameters.scale * weight.parameters.scale, 1e-5, 0)
 
 
 def _conv(op: Builder, node: ir.Node) -> None:
     if operands := _operands_of_layer(node, weight_axis=0):
         x, weight, bias = operands
         if both := _alike(x, _Integers.after(node.outputs[0])):
-            levels = op.QLinearConv(*x.operands, *weight.operands, *both[1].grid, bias, **_attributes(node))
+            levels = op.QLinearConv(
+                *x.operands, *weight.operands, *both[1].scale_and_zero_point, bias, **_attributes(node)
+            )
             _take_over(op, node, both[1].levels, levels)
 
 
@@ -130,7 +134,11 @@ def _gemm(op: Builder, node: ir.Node) -> None:
     if operands and attribute(node, "beta", 1.0) == attribute(node, "alpha", 1.0) == 1.0:
         x, weight, bias = operands
         both = _alike(x, _Integers.after(node.outputs[0]))
-        inputs = [*x.operands, *weight.operands, *([bias, *both[1].grid] if both else [bias] if bias else [])]
+        inputs = [
+            *x.operands,
+            *weight.operands,
+            *([bias, *both[1].scale_and_zero_point] if both else [bias] if bias else []),
+        ]
         _write(op, node, "QGemm", inputs, both[1] if both else None, beta=None)
 
 
@@ -139,13 +147,18 @@ def _matmul(op: Builder, node: ir.Node) -> None:
         return
     x, weight, _ = operands
     if both := _alike(x, _Integers.after(node.outputs[0])):
-        _take_over(op, node, both[1].levels, op.QLinearMatMul(*x.operands, *weight.operands, *both[1].grid))
+        _take_over(
+            op,
+            node,
+            both[1].levels,
+            op.QLinearMatMul(*x.operands, *weight.operands, *both[1].scale_and_zero_point),
+        )
     else:
         _write(
             op,
             node,
             "MatMulIntegerToFloat",
-            [x.levels, weight.levels, x.grid[0], weight.grid[0], x.grid[1], weight.grid[1]],
+            [operand for pair in zip(x.operands, weight.operands, strict=True) for operand in pair],
             None,
         )
 
@@ -154,18 +167,26 @@ def _elementwise(op: Builder, node: ir.Node) -> None:
     if tensors := _alike(*map(_Integers.behind, data_inputs(node)), _Integers.after(node.outputs[0])):
         *inputs, y = tensors
         operands = [operand for x in inputs for operand in x.operands]
-        ordered = [*y.grid, *operands] if is_op(node, "Concat") else [*operands, *y.grid]
+        ordered = (
+            [*y.scale_and_zero_point, *operands]
+            if is_op(node, "Concat")
+            else [*operands, *y.scale_and_zero_point]
+        )
         _write(op, node, f"QLinear{node.op_type}", ordered, y)
 
 
 def _move(op: Builder, node: ir.Node) -> None:
     used = [y for y in node.outputs if y.uses() or y.is_graph_output()]
     tensors = _alike(_Integers.behind(node.inputs[0]), *map(_Integers.after, used))
-    if tensors is None or is_op(node, *_FLOAT_MOVES) or any(each.grid != tensors[0].grid for each in tensors):
+    if (
+        tensors is None
+        or is_op(node, *_FLOAT_MOVES)
+        or any(each.scale_and_zero_point != tensors[0].scale_and_zero_point for each in tensors)
+    ):
         return
     node.replace_input_with(0, tensors[0].levels)
     for y, each in zip(used, tensors[1:], strict=True):
-        y.dtype = _type_of(each.node) or ir.DataType.UINT8
+        y.dtype = each.dtype
         replace_value(op, each.levels, y)
 
 

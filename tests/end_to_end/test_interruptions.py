@@ -56,7 +56,7 @@ def test_after_any_interruptions_the_same_command_writes_the_same_file(tmp_path,
     assert interrupted(signal.SIGINT, IN_A_STEP, 7) == (130, saved.format(7) + "interrupted\n")
     assert interrupted(signal.SIGTERM, IN_A_STEP, 6) == (143, saved.format(13) + "terminated\n")
     assert interrupted(signal.SIGKILL, IN_A_SAVE, 1) == (-signal.SIGKILL, "")
-    assert list(tmp_path.glob(".run.ckpt*"))
+    assert list(tmp_path.glob(".onnx-qat-*/run.ckpt"))
 
     assert main(RESUMABLE) == 0
     resumed = json.loads(capsys.readouterr().out)

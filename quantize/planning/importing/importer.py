@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.graph.dataflow import KNOWN_RANGES, clamp_bounds, readers_of_weight
-from quantize.planning.importing.qdq_regions import QdqRegion, is_linear_op, qdq_regions_in
+from quantize.graph.qdq import is_qdq_op
+from quantize.planning.importing.qdq_regions import QdqRegion, qdq_regions_in
 from quantize.planning.plan import Placement, Plan
 from quantize.targets.built_in import TENSORFLOW
 from quantize.targets.options import RewriteOptions
@@ -26,7 +27,7 @@ CAME_FLOAT = "it is float in the model as it came"
 def import_plan(model: ir.Model, target: Target, options: RewriteOptions) -> Plan | None:
     """For a flattened model, which this edits. None if it has no grids, or if the options ask for others."""
     graph = model.graph
-    if not any(is_linear_op(node, "DequantizeLinear") for node in graph):
+    if not any(is_qdq_op(node, "DequantizeLinear") for node in graph):
         return None
     fold_constants(model, keep_qdq=True)
     infer_shapes(model)
@@ -49,7 +50,7 @@ def import_plan(model: ir.Model, target: Target, options: RewriteOptions) -> Pla
     for node in graph.all_nodes():
         if any(weight.value not in plan.placements for weight in weights_of(node)):
             plan.left_float[node] = CAME_FLOAT
-        elif is_linear_op(node, "DequantizeLinear") or node.op_type.startswith("QLinear"):
+        elif is_qdq_op(node, "DequantizeLinear") or node.op_type.startswith("QLinear"):
             plan.left_float[node] = (
                 "its integers cannot be simulated, so it stays as it is and passes no gradient"
             )

@@ -7,15 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.graph.dataflow import clamp_bounds, only_moves_values
+from quantize.graph.qdq import is_qdq_op
 from quantize.operators.grid import Grid
 from quantize.planning.importing.stored_parameters import StoredParameters
 from rewrites.topology import only_reader
 from rewrites.values import array_of, constant_of, input_of, is_op, optional_input
-
-
-def is_linear_op(node: ir.Node, op_type: str) -> bool:
-    """Below opset 21, onnxruntime's own domain has these operators for 4 and 16 bits."""
-    return node.op_type == op_type and node.domain in ("", "com.microsoft")
 
 
 @dataclass(frozen=True)
@@ -39,7 +35,7 @@ class QdqRegion:
 
     @property
     def is_stored(self) -> bool:
-        return not is_linear_op(self.start, "QuantizeLinear")
+        return not is_qdq_op(self.start, "QuantizeLinear")
 
     @property
     def first_clamp(self) -> ir.Node | None:
@@ -65,11 +61,11 @@ def qdq_regions_in(graph: ir.Graph) -> Iterator[QdqRegion]:
     """Integers that anything else reads, such as a QLinearConv or the graph's outputs, are in no stretch."""
     for node in graph:
         x = node.inputs[0] if node.inputs else None
-        if is_linear_op(node, "QuantizeLinear"):
+        if is_qdq_op(node, "QuantizeLinear"):
             region = _follow(node, list(node.outputs), [], [])
         elif x is None or not x.is_initializer():
             continue
-        elif is_linear_op(node, "DequantizeLinear"):
+        elif is_qdq_op(node, "DequantizeLinear"):
             region = _follow(node, [], [], [node])
         else:
             region = _follow(node, list(node.outputs), [node], []) if is_op(node, "Gather") else None
@@ -86,7 +82,7 @@ def _follow(
         for reader, index in value.uses():
             if index or reader.graph is not start.graph:
                 return None
-            if is_linear_op(reader, "DequantizeLinear"):
+            if is_qdq_op(reader, "DequantizeLinear"):
                 ends.append(reader)
             elif (
                 only_moves_values(reader)
@@ -97,7 +93,9 @@ def _follow(
                 values += reader.outputs[: None if is_op(reader, "Split") else 1]
             else:
                 return None
-    grids = [StoredParameters.of(node) for node in (*ends, *[start] * is_linear_op(start, "QuantizeLinear"))]
+    grids = [
+        StoredParameters.importable(node) for node in (*ends, *[start] * is_qdq_op(start, "QuantizeLinear"))
+    ]
     if (
         not ends
         or (stored := grids[0]) is None

@@ -1,74 +1,39 @@
-"""The grid of a QuantizeLinear or DequantizeLinear node, and the range that gives it again."""
+"""From a QDQ model's scale and zero point to the grid and the range that give them again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import onnx_ir as ir
 
+from quantize.graph.qdq import QdqParameters
 from quantize.graph.quantizer import Imported
 from quantize.operators.grid import FLOAT8, NUMPY, SMALLEST_NORMAL, Grid
-from rewrites.values import Array, attribute, constant_of, input_of, optional_input
+from rewrites.values import Array, attribute, input_of
 
 _TYPES = ("INT4", "UINT4", "INT8", "UINT8", "INT16", "UINT16", "INT32", "FLOAT8E4M3FN")
 
 
 @dataclass(frozen=True, eq=False)
-class StoredParameters:
-    dtype: ir.DataType
-    # Both are scalars, vectors along `axis`, or tables with an entry for each block along it.
-    scale: Array
-    zero_point: Array
-    axis: int | None
-    block_size: int | None
-
+class StoredParameters(QdqParameters):
     @classmethod
-    def of(cls, node: ir.Node) -> Self | None:
-        """None unless the grid is constant, and one that our quantizers can follow."""
-        x, given = input_of(node, 0), optional_input(node, 2)
-        dtype = ir.DataType.UINT8 if given is None else given.dtype
-        if given is None and (node.op_type == "DequantizeLinear" or attribute(node, "output_dtype")):
-            dtype = (
-                x.dtype
-                if node.op_type == "DequantizeLinear"
-                else ir.DataType(attribute(node, "output_dtype"))
-            )
-        scale, zero_point = constant_of(node.inputs[1]), np.zeros(()) if given is None else constant_of(given)
-        if dtype is None or dtype.name not in _TYPES or scale is None or zero_point is None:
+    def importable(cls, node: ir.Node) -> Self | None:
+        """None unless the parameters are constant, and our quantizers can follow them."""
+        found = cls.of(node)
+        if found is None or found.dtype.name not in _TYPES or not attribute(node, "saturate", 1):
             return None
-        usable = scale.dtype == np.float32 and ((scale >= SMALLEST_NORMAL) & (scale < 2.0**100)).all()
-        if not usable or zero_point.size not in (1, scale.size) or not attribute(node, "saturate", 1):
+        scale, x = found.scale, input_of(node, 0)
+        if scale.dtype != np.float32 or not ((scale >= SMALLEST_NORMAL) & (scale < 2.0**100)).all():
             return None
-        if scale.size == 1:
-            return cls(dtype, scale.reshape(()), zero_point.astype(np.float32).reshape(()), None, None)
-        axis, block_size = attribute(node, "axis", 1), attribute(node, "block_size") or None
-        rank = 0 if x.shape is None else len(x.shape)
-        if x.shape is None or not -rank <= axis < rank:
+        if found.axis is None:
+            return found
+        if x.shape is None or not -len(x.shape) <= found.axis < len(x.shape):
             return None
-        if not ((rank == 2 and x.is_initializer()) if block_size else scale.shape == (x.shape[axis],)):
-            return None
-        return cls(
-            dtype, scale, np.resize(zero_point.astype(np.float32), scale.shape), axis % rank, block_size
-        )
-
-    @property
-    def key(self) -> tuple[object, ...]:
-        """Equal for equal grids."""
-        return self.dtype, self.scale.tobytes(), self.zero_point.tobytes(), self.axis, self.block_size
-
-    @property
-    def levels(self) -> tuple[int, int]:
-        return FLOAT8.levels if self.dtype.is_floating_point() else (int(self.dtype.min), int(self.dtype.max))
-
-    def dequantized(self, levels: Array) -> Array:
-        scale, zero_point = self.scale, self.zero_point
-        if self.axis is not None and self.block_size is not None:
-            block = np.arange(levels.shape[self.axis]) // self.block_size
-            scale, zero_point = (table.take(block, self.axis) for table in (scale, zero_point))
-        elif self.axis is not None:
-            shape = (-1, *[1] * (levels.ndim - 1 - self.axis))
-            scale, zero_point = scale.reshape(shape), zero_point.reshape(shape)
-        return np.asarray((levels.astype(np.float32) - zero_point) * scale)
+        if found.block_size is None:
+            fits = scale.shape == (x.shape[found.axis],)
+        else:
+            fits = len(x.shape) == 2 and x.is_initializer()
+        return replace(found, axis=found.axis % len(x.shape)) if fits else None
 
     def grid(self, used: tuple[int, int]) -> Grid:
         """Ours with the same levels. A tool that kept to fewer bits than the type has shows that in the `used` ones."""

@@ -116,6 +116,16 @@ def test_frozen_layers_keep_their_parameters_and_ranges(graph, pattern, frozen):
         assert any(name.startswith(f"{weight}/") for name in changed) == (weight not in frozen)
 
 
+def test_freeze_and_skip_pick_the_same_nodes():
+    text = (
+        'g (float[N, 12] x) => (float[N, 6] y) { ["MatMul"] m = MatMul (x, w) ["other"] y = MatMul (m, v) }'
+    )
+    model = parse(text, w=normal(0, 12, 9), v=normal(2, 9, 6))
+    assert changed_by(calibrated(model, vectors(32)), vectors(32), freeze="MatMul") & {"w", "v"} == {"v"}
+    quantized = quantize.collections(quantize.create_training_graph(model, skip=["MatMul"]))["variables"]
+    assert {name.split("/")[0] for name in quantized} & {"w", "v"} == {"v"}
+
+
 def test_a_frozen_matmul_takes_its_bias_along():
     text = """g (float[N, T, 12] x) => (float[N, T, 6] y) {
         t = Transpose (w) ["layer"] m = MatMul (x, t) a = Add (m, b) r = Relu (a) y = MatMul (r, v)
