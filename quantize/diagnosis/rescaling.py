@@ -4,22 +4,17 @@ Equalization multiplies a tensor's channels by s in the layers that write it, an
 read it: `quantized weight = float weight * s_out / s_in`. A factor that no reader undoes is error after all.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
-import networkx as nx
 import numpy as np
 import onnx_ir as ir
 
 from quantize.diagnosis.layers import FoldedLayer
 from quantize.diagnosis.matching import Matching
 from quantize.diagnosis.stored_tensors import sources_of
-from rewrites.values import Array, input_of, is_op
+from quantize.graph.regions import Region, may_commute_with_scaling, regions_in, scaled_inputs
+from rewrites.values import Array, is_op
 
-# f(s * x) = s * f(x), for each channel. A Clip qualifies where the tool made sure that it does not act.
-_HOMOGENEOUS_OPS = (
-    *("AveragePool", "Clip", "Flatten", "GlobalAveragePool", "GlobalMaxPool", "Identity", "LeakyRelu"),
-    *("MaxPool", "Pad", "PRelu", "ReduceMean", "Relu", "Reshape", "Resize", "Squeeze"),
-)
 _ROWS, _COLUMNS = (2, 3), (1, 3)
 # Factors count if each explains this many times the residual that chance would, and some are this far from 1.
 _SIGNIFICANT, _LEAST_LOG_FACTOR = 4, 0.1
@@ -28,44 +23,9 @@ _WIDEST_FACTOR = 1e6
 _UNCONFIRMED_RESIDUAL, _FEWEST_ROWS = 0.25, 8
 
 
-@dataclass(eq=False)
-class _Region:
-    """Tensors whose channels can only be rescaled together."""
-
-    tensors: set[ir.Value]
-    readers: list[FoldedLayer] = field(default_factory=list)
-    # Whether only layers write and read them.
-    closed: bool = True
-    decided: bool = False
-
-
-def _scalable_inputs(node: ir.Node) -> list[ir.Value]:
-    if is_op(node, "Add") and not any(map(sources_of, node.inputs)):
-        return [input_of(node, 0), input_of(node, 1)]
-    return [input_of(node, 0)] if is_op(node, *_HOMOGENEOUS_OPS) else []
-
-
-def _regions(graph: ir.Graph, matching: Matching) -> dict[ir.Value, _Region]:
-    layers = {
-        node: matching.layers[node] for node in matching.twin_layers if not matching.layers[node].is_table
-    }
-    ends = {layer.end for layer in layers.values()}
-    links: nx.Graph[ir.Value] = nx.Graph()
-    links.add_nodes_from([*ends, *(layer.data for layer in layers.values())])
-    links.add_edges_from((x, node.outputs[0]) for node in graph for x in _scalable_inputs(node))
-    regions = {}
-    for region in map(_Region, nx.connected_components(links)):
-        regions.update(dict.fromkeys(region.tensors, region))
-        for tensor in region.tensors:
-            writer = tensor.producer()
-            passed = tensor in ends or bool(writer and _scalable_inputs(writer))
-            taken = (
-                n in layers or is_op(n, "Shape") or tensor in _scalable_inputs(n) for n in tensor.consumers()
-            )
-            region.closed &= passed and all(taken) and not tensor.is_graph_output()
-    for layer in layers.values():
-        regions[layer.data].readers.append(layer)
-    return regions
+def _may_pass_factors(node: ir.Node) -> bool:
+    """The float model of a QDQ input may hold a constant addend behind a DequantizeLinear."""
+    return may_commute_with_scaling(node) and not any(map(sources_of, scaled_inputs(node)))
 
 
 def _fit(got: Array, wanted: Array, axes: tuple[int, int]) -> Array:
@@ -88,13 +48,25 @@ class Rescaling:
     """For each float tensor, the factors by which the quantized model has it larger."""
 
     def __init__(self, graph: ir.Graph, matching: Matching) -> None:
-        self._matching, self._regions = matching, _regions(graph, matching)
+        self._matching = matching
+        layers = {
+            node: layer
+            for node, layer in matching.layers.items()
+            if node in matching.twin_layers and not layer.is_table
+        }
+        ends = {layer.end for layer in layers.values()}
+        readers = {*layers, *(node for node in graph if is_op(node, "Shape"))}
+        regions = regions_in(graph, _may_pass_factors, ends, readers)
+        self._regions = {tensor: region for region in regions for tensor in region.tensors}
+        self._readers: dict[Region, list[FoldedLayer]] = {region: [] for region in regions}
+        for layer in layers.values():
+            self._readers[self._regions[layer.data]].append(layer)
+        self._decided: set[Region] = set()
         # With each vector, the axis of the channels.
         self._factors: dict[ir.Value, tuple[Array, int]] = {}
-        for node, layer in matching.layers.items():
-            if node in matching.twin_layers and not layer.is_table:
-                self._decide_input(layer)
-                self._decide_output(layer)
+        for layer in layers.values():
+            self._decide_input(layer)
+            self._decide_output(layer)
 
     def of_tensor(self, tensor: ir.Value, shape: tuple[int, ...]) -> Array:
         """Shaped to broadcast against the tensor."""
@@ -146,12 +118,16 @@ class Rescaling:
         sizes[sizes == 0] = np.inf
         return got / sizes, layer.stored().values() * (self.weight_factors(layer) / sizes)
 
-    def _set(self, tensors: set[ir.Value], factors: Array, layer: FoldedLayer) -> None:
+    def _set(self, tensors: Iterable[ir.Value], factors: Array, layer: FoldedLayer) -> None:
         self._factors.update(dict.fromkeys(tensors, (factors.ravel(), 1 if layer.is_spatial else -1)))
 
     def _decide_input(self, layer: FoldedLayer) -> None:
         """The factors may have been folded into a normalization."""
-        if self._regions[layer.data].closed or layer.data in self._factors or layer.data.producer() is None:
+        if (
+            self._regions[layer.data].is_closed
+            or layer.data in self._factors
+            or layer.data.producer() is None
+        ):
             return
         got, wanted = self._weights(layer)
         factors = _fit(got, wanted, _COLUMNS)
@@ -161,8 +137,8 @@ class Rescaling:
 
     def _decide_output(self, writer: FoldedLayer) -> None:
         region = self._regions[writer.end]
-        if region.closed and not region.decided:
-            region.decided = True
+        if region.is_closed and region not in self._decided:
+            self._decided.add(region)
             got, wanted = self._weights(writer)
             factors = _fit(got, wanted, _ROWS)
             agreed = (
@@ -173,13 +149,13 @@ class Rescaling:
         if writer.tail and writer.end in self._factors:
             self._factors[writer.node.outputs[0]] = self._factors[writer.end]
 
-    def _agreed(self, region: _Region, factors: Array, writer: FoldedLayer) -> Array | None:
+    def _agreed(self, region: Region, factors: Array, writer: FoldedLayer) -> Array | None:
         """The factors if the readers undo them, from whichever layer has most weights to tell them by."""
         most = writer.shape[2] * writer.shape[3]
-        for reader in region.readers:
+        for reader in self._readers[region]:
             groups, outputs, inputs, taps = reader.shape
             if inputs == 1:  # Its own rows absorb any factor, so the next region has to tell.
-                if not self._regions[reader.end].closed:
+                if not self._regions[reader.end].is_closed:
                     got, wanted = self._weights(reader)
                     undone = wanted / reader.by_column(_repeated(factors, groups))
                     return factors if _residual(got, undone) < _residual(got, wanted) else None
