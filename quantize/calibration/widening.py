@@ -6,14 +6,14 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.calibration.source import Source
-from quantize.graph.bias import rounded_biases
-from quantize.graph.modes import leave_training
+from quantize.graph.modes import leave_training, remove_rounding
 from quantize.graph.quantizer import Quantizer, quantizers_in
 from quantize.graph.roles import heads_of, real_positions
+from quantize.graph.switches import Switches
 from quantize.runtime.backend import open_program
 from rewrites.builder import Builder
-from rewrites.editing import keep_outputs, replace_uses, replace_value
-from rewrites.values import Array, name_of
+from rewrites.editing import keep_outputs, replace_uses
+from rewrites.values import Array
 
 WIDENED_BITS = 16
 
@@ -33,22 +33,22 @@ class _ActivationAblation:
         leave_training(graph)
         op = Builder(graph, "switch")
         keep_outputs(graph, [op.output("head", head.value) for head in heads_of(graph)])
-        switches = op.input("switches", like=ir.val("", ir.DataType.BOOL, [len(candidates)]))
-        for rounded in list(rounded_biases(graph)):
-            replace_value(op, rounded.rounded, rounded.bias)
-        for quantizer in list(quantizers_in(graph)):
-            readers, chosen = tuple(quantizer.y.uses()), quantizer.x
-            if quantizer.node.name in place:
-                chosen = op.Where(op.Gather(switches, place[quantizer.node.name]), quantizer.y, quantizer.x)
-            replace_uses(readers, chosen)
+        self._switches = Switches(op, len(candidates))
+        numbers = {q: place[q.node.name] for q in quantizers_in(graph) if q.node.name in place}
+        remove_rounding(op, keep=numbers)
+        for quantizer, number in numbers.items():
+            self._add_switch(quantizer, number)
         keep_outputs(graph, list(graph.outputs))
         graph.sort()
-        self._switches, self._count = name_of(switches), len(candidates)
         self._program, self._batches = open_program(model, source.backend), list(source.batches())
         self._exact = self._outputs([])
 
+    def _add_switch(self, quantizer: Quantizer, number: int) -> None:
+        readers = tuple(quantizer.y.uses())
+        replace_uses(readers, self._switches.choose(number, quantizer.x, lambda _: quantizer.y))
+
     def _outputs(self, rounded: list[int]) -> list[Array]:
-        on = {self._switches: np.isin(np.arange(self._count), rounded)}
+        on = self._switches.feed(rounded)
         by_batch = []
         for batch in self._batches:
             outputs = self._program.run(batch.inputs | on).values()

@@ -2,14 +2,17 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
+from quantize.diagnosis.matching import Chain
 from quantize.diagnosis.parts import Part
 from quantize.diagnosis.rescaling import Rescaling
 from quantize.diagnosis.stored_tensors import ActivationRounding, stored_of
 from quantize.graph.qdq import float_format
+from quantize.graph.switches import Switches
 from quantize.runtime.backend import open_program
 from rewrites.builder import Builder
 from rewrites.collector import collector_paused
@@ -36,20 +39,20 @@ class LayerAblation:
     def __init__(
         self, model: ir.Model, parts: list[Part], rescaling: Rescaling, shapes: Shapes, threads: int
     ) -> None:
-        self._rescaling, self._shapes, self._parts = rescaling, shapes, parts
+        self._rescaling, self._shapes = rescaling, shapes
+        self._numbers = {part: number for number, part in enumerate(parts)}
         copy = model.clone()
         self._copies = dict(zip(model.graph, copy.graph, strict=True))
         self._op = op = Builder(copy.graph, "switch")
         self._off: dict[str, Array] = {}
         # The inputs that stand for a part's constants by their place, and for its bias at None.
         self._inputs: dict[Part, dict[int | None, str]] = {part: {} for part in parts}
-        switches = self._input(np.zeros(len(parts), bool))
-        self._switches = name_of(switches)
+        self._switches = Switches(op, len(parts))
+        self._off |= self._switches.feed([])
         for part in parts:
             self._open_constants(part)
-        for number, part in enumerate(parts):
-            if part.chains:
-                self._add_roundings(part, op.Gather(switches, number))
+        for part in parts:
+            self._add_roundings(part)
         prune(copy.graph)
         copy.graph.sort()
         # Binding hundreds of inputs for each run is slow, and a bank would copy the large ones.
@@ -61,8 +64,7 @@ class LayerAblation:
     @contextlib.contextmanager
     def switched(self, part: Part, activations: bool = True) -> Iterator[None]:
         """Meanwhile the part is quantized, or only its weights are."""
-        on = dict(self._constants(part))
-        on[self._switches] = np.array([activations and each is part for each in self._parts])
+        on = dict(self._constants(part)) | self._switches.feed([self._numbers[part]] if activations else [])
         self._set(on)
         try:
             yield
@@ -111,21 +113,21 @@ class LayerAblation:
             if None in names:
                 yield names[None], self._rescaling.bias_error(part.layer)
 
-    def _add_roundings(self, part: Part, switch: ir.Value) -> None:
-        op, made = self._op, {}
+    def _add_roundings(self, part: Part) -> None:
+        made = {}
         for (node, index), chain in part.chains.items():
-            tensor, x = input_of(node, index), input_of(self._copies[node], index)
+            x = input_of(self._copies[node], index)
             if (key := (x, *(each.key for each in chain))) not in made:
-                on, off = op.body("rounded"), op.body("exact")
-                y, shape = on.Cast(x, to=ir.DataType.FLOAT), self._shapes[tensor]
-                for rounding in chain:
-                    y = _rounded(
-                        on, y, rounding, factor_before(rounding, tensor, shape, self._rescaling), shape
-                    )
-                on.output("y", y if tensor.dtype is None else on.cast(y, like=tensor))
-                off.output("y", x)
-                made[key] = op.If(switch, then_branch=on.graph, else_branch=off.graph)
+                rounded = partial(self._round_in_turn, x=x, tensor=input_of(node, index), chain=chain)
+                made[key] = self._switches.choose(self._numbers[part], x, rounded)
             self._copies[node].replace_input_with(index, made[key])
+
+    def _round_in_turn(self, op: Builder, x: ir.Value, tensor: ir.Value, chain: Chain) -> ir.Value:
+        """`x` is this model's copy of the float model's `tensor`."""
+        y, shape = op.Cast(x, to=ir.DataType.FLOAT), self._shapes[tensor]
+        for rounding in chain:
+            y = _rounded(op, y, rounding, factor_before(rounding, tensor, shape, self._rescaling), shape)
+        return y if tensor.dtype is None else op.cast(y, like=tensor)
 
 
 def _rounded(

@@ -4,7 +4,7 @@ What only training needs sits in the first branch of marked Where nodes, so the 
 taking things away.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import numpy as np
 import onnx_ir as ir
@@ -67,6 +67,15 @@ def leave_training(graph: ir.Graph, still_observes: Callable[[Quantizer], bool] 
     graph.sort()
 
 
+def remove_rounding(op: Builder, keep: Container[Quantizer] = ()) -> None:
+    """Let a stateless graph read its biases unrounded, and bypass all quantizers but those to `keep`."""
+    for rounded in list(rounded_biases(op.graph)):
+        replace_value(op, rounded.rounded, rounded.bias)
+    for quantizer in list(quantizers_in(op.graph)):
+        if quantizer not in keep:
+            replace_value(op, quantizer.y, quantizer.x)
+
+
 @collector_paused()
 def float_model(model: ir.Model, original: bool, outputs: list[ir.Value] | None = None) -> ir.Model:
     """A copy that rounds nothing. `original` takes the weights from before any training.
@@ -82,10 +91,7 @@ def float_model(model: ir.Model, original: bool, outputs: list[ir.Value] | None 
         graph.outputs.clear()
         graph.outputs.extend((*probes, *state))
     leave_training(graph)
-    for rounded in list(rounded_biases(graph)):
-        replace_value(op, rounded.rounded, rounded.bias)
-    for quantizer in list(quantizers_in(graph)):
-        replace_value(op, quantizer.y, quantizer.x)
+    remove_rounding(op)
     if original:
         for name, kept in Record.of(graph).originals.items():
             assign(graph.initializers[name], array_of(graph.initializers[kept]))
