@@ -1,9 +1,37 @@
-"""What all classes of options share."""
+"""What the classes of options share: checks, and the description of a field as a flag."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from numbers import Integral
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rewrites.errors import QuantizeError
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+
+_Options = TypeVar("_Options", bound="DataclassInstance")
+
+
+@dataclass(frozen=True)
+class Flag:
+    """In a field's `Annotated` type, it offers the field as a flag of that name, type and default.
+
+    Attributes:
+        group: The heading that it stands under. A command takes whole groups.
+        help: What it does. A default that says something is added to this.
+        metavar: Stands for its value, if not the letter for its type.
+    """
+
+    group: str
+    help: str
+    metavar: str | None = None
+
+
+def options_among(kind: type[_Options], arguments: Mapping[str, Any]) -> _Options:
+    """Flags and keyword arguments are named after the fields of the options."""
+    return kind(**{field.name: arguments[field.name] for field in fields(kind) if field.name in arguments})
 
 
 def check_count(label: str, value: object, least: int) -> None:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -15,6 +14,7 @@ from quantize.targets.options import BatchNormMode, RewriteOptions
 from quantize.targets.registry import target_of
 from rewrites.errors import QuantizeError
 from rewrites.loading import ModelSource
+from rewrites.options import options_among
 
 
 def create_training_graph(
@@ -53,11 +53,8 @@ def create_training_graph(
         block_size: Quantize only the weights, those of matrix products with a scale for each so many inputs.
         float8: Use float8 E4M3 in place of integers, on a target that has it.
     """
-    options = RewriteOptions(
-        target, weight_bits, activation_bits, symmetric, quant_delay, freeze_bn_delay, scope, skip, batch_norm
-    )
-    options = replace(options, block_size=block_size, float8=float8)
-    return finished(rewrite(open_model(model), with_plan_file(options, plan)))
+    options = with_plan_file(options_among(RewriteOptions, locals()))
+    return finished(rewrite(open_model(model), options))
 
 
 def create_eval_graph(

@@ -14,7 +14,7 @@ from quantize.graph.files import finished, open_model
 from quantize.graph.quantizer import quantizers_in
 from quantize.optim.settings import Optimizer, Schedule
 from quantize.pipeline.export_warnings import FloatReference
-from quantize.pipeline.job import Job, options_among
+from quantize.pipeline.job import Job
 from quantize.pipeline.verification import verified_export
 from quantize.planning.plan_file import with_plan_file
 from quantize.planning.rewriter import rewrite
@@ -23,6 +23,7 @@ from quantize.runtime.progress import QUIET
 from quantize.targets.options import BatchNormMode, ExportFormat, RewriteOptions
 from quantize.training.options import DEFAULT_BATCH_SIZE, Callback, Loss, TrainOptions
 from rewrites.loading import ModelSource
+from rewrites.options import options_among
 from rewrites.values import name_of
 
 
@@ -57,9 +58,9 @@ def calibrate(
         communicator: One of mpi4py's, whose ranks share the work. All must make the same call, and get the
             same result.
     """
-    ranks = ranks_of(communicator)
+    given, ranks = dict(locals()), ranks_of(communicator)
     with ranks.together():
-        calibration = CalibrateOptions(calibrator, reconstruct, average_bits, calibration_samples, seed)
+        calibration = options_among(CalibrateOptions, given)
         job = Job(open_model(graph), data, ImageOptions(mean, std), threads, ranks=ranks)
         job.calibrate(calibration)
     return finished(job.model)
@@ -200,11 +201,10 @@ def quantize_model(
     """
     given, ranks = dict(locals()), ranks_of(communicator)
     with ranks.together():
-        rewriting = with_plan_file(options_among(RewriteOptions, given), plan)
+        rewriting = with_plan_file(options_among(RewriteOptions, given))
         training, calibration = options_among(TrainOptions, given), options_among(CalibrateOptions, given)
         images = ImageOptions(mean, std)
         job = Job(open_model(model), data, images, threads, QUIET, ranks, rewriting, training)
-        job.files.reads(plan)
         job.train(training, calibration)
     if not ranks.leads:
         return export_in_place(job.model, format)

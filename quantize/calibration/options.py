@@ -1,27 +1,29 @@
 """The options of calibration, and what it reports."""
 
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from functools import partial
+from typing import Annotated, Literal, get_args
 
 from rewrites.errors import QuantizeError
-from rewrites.options import check_choice, check_count
+from rewrites.options import Flag, check_choice, check_count
 
 Calibrator = Literal["auto", "minmax", "ema", "percentile", "mse", "entropy"]
 
 DEFAULT_SAMPLE_LIMIT = 1024
 # Below this width, rounding the many costs more than clipping the few.
 FINE_GRID_BITS = 7
+_flag = partial(Flag, "calibration")
 
 
 @dataclass(frozen=True)
 class CalibrateOptions:
     """`quantize.calibrate` documents each of them."""
 
-    calibrator: Calibrator = "auto"
-    reconstruct: bool = False
-    average_bits: float | None = None
-    calibration_samples: int = DEFAULT_SAMPLE_LIMIT
-    seed: int = 0
+    calibrator: Annotated[Calibrator, _flag("only 'auto' also corrects the weights")] = "auto"
+    reconstruct: Annotated[bool, _flag("fit each layer anew; slower, and best below 7 bits")] = False
+    average_bits: Annotated[float | None, _flag("mix 4-bit and 8-bit weights to this average")] = None
+    calibration_samples: Annotated[int, _flag("at most")] = DEFAULT_SAMPLE_LIMIT
+    seed: Annotated[int, Flag("data", "decides every random choice")] = 0
 
     def __post_init__(self) -> None:
         check_choice("the calibrator", self.calibrator, get_args(Calibrator))

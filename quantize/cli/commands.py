@@ -16,7 +16,7 @@ from quantize.graph.files import open_model
 from quantize.graph.quantizer import quantizers_in
 from quantize.graph.record import Record
 from quantize.metrics.comparison import default_session
-from quantize.pipeline.job import Job, options_among
+from quantize.pipeline.job import Job
 from quantize.planning.plan_file import plan_as_toml, with_plan_file
 from quantize.planning.rewriter import make_plan, rewrite
 from quantize.report.summary import Summary, plan_rows
@@ -24,11 +24,12 @@ from quantize.runtime.progress import Progress
 from quantize.runtime.ranks import Ranks
 from quantize.targets.options import RewriteOptions
 from quantize.training.options import TrainOptions
+from rewrites.options import options_among
 from rewrites.saving import data_file_of, replacing
 
 
 def _rewriting(arguments: Namespace) -> RewriteOptions:
-    return with_plan_file(options_among(RewriteOptions, vars(arguments)), arguments.plan)
+    return with_plan_file(options_among(RewriteOptions, vars(arguments)))
 
 
 def _job(

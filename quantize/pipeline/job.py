@@ -2,10 +2,8 @@
 
 import logging
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
 
 import onnx_ir as ir
 
@@ -49,12 +47,6 @@ logger = logging.getLogger("onnx_qat")
 _BYTES_TO_RESUME, _BYTES_TO_AGREE = 1 << 30, 1 << 24
 # A longer one is saved at once. A shorter one waits for the checkpoint of the first step.
 LONG_CALIBRATION_SECONDS = 60.0
-_Options = TypeVar("_Options", RewriteOptions, CalibrateOptions, TrainOptions)
-
-
-def options_among(kind: type[_Options], arguments: Mapping[str, Any]) -> _Options:
-    """Flags and keyword arguments are named after the fields of the options."""
-    return kind(**{field.name: arguments[field.name] for field in fields(kind) if field.name in arguments})
 
 
 @dataclass(frozen=True)
@@ -88,10 +80,10 @@ class Job:
         self._origin: Fingerprint = {}
         if rewriting is not None:
             assert training is not None
+            self.files.reads(rewriting.plan)
             # The digest reads every weight, and only checkpoints and other ranks ask for it.
             if training.checkpoint is not None or ranks.size > 1:
                 self._origin = {"model": model_digest(model)} | settings_of(rewriting)
-                self._origin.pop("format", None)  # It only matters after training.
             model = rewrite(model, rewriting, completes_imports=training.teacher is None)
         require_quantizers(model)
         self.model = model

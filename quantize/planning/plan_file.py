@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import re
 import tomllib
 from dataclasses import asdict, replace
@@ -36,9 +35,9 @@ _INTRODUCTION = """\
 """
 
 
-def with_plan_file(options: RewriteOptions, path: str | os.PathLike[str] | None) -> RewriteOptions:
-    """The options, overridden by the file if there is one."""
-    if path is None:
+def with_plan_file(options: RewriteOptions) -> RewriteOptions:
+    """The options, overridden by their plan file if they have one."""
+    if (path := options.plan) is None:
         return options
     try:
         general = _checked(_parse(Path(path)), _GENERAL_KEYS, "")

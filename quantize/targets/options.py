@@ -1,15 +1,18 @@
 """The rewriter's options."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Literal, get_args
 
-from rewrites.options import check_choice, check_count
+from rewrites.options import Flag, check_choice, check_count
 
 BatchNormMode = Literal["fold", "live"]
 ExportFormat = Literal["qdq", "qoperator"]
 
 DEFAULT_BITS = 8
+_flag = partial(Flag, "quantizers")
 
 
 def _check_widths(weight_bits: int | None, activation_bits: int | None) -> None:
@@ -43,26 +46,32 @@ class PlanRule:
 class RewriteOptions:
     """`create_training_graph` documents each of them."""
 
-    target: str = "ort-cpu"
-    weight_bits: int | None = None
-    activation_bits: int | None = None
-    symmetric: bool = False
-    quant_delay: int | None = 0
-    freeze_bn_delay: int | None = None
-    scope: str | None = None
-    skip: Sequence[str] = ()
-    batch_norm: BatchNormMode = "fold"
+    target: Annotated[str, _flag("where the model will run: {targets}", "NAME")] = "ort-cpu"
+    weight_bits: Annotated[int | None, _flag("for every weight (8)")] = None
+    activation_bits: Annotated[int | None, _flag("for activations (8, and 16 for a few that need it)")] = None
+    symmetric: Annotated[bool, _flag("balance the activations' ranges around 0")] = False
+    quant_delay: Annotated[int | None, _flag("train in float before step N")] = 0
+    freeze_bn_delay: Annotated[int | None, _flag("freeze live statistics from step N on")] = None
+    scope: Annotated[str | None, _flag("quantize only the nodes in this scope", "PREFIX")] = None
+    skip: Annotated[Sequence[str], _flag("leave matching nodes float; may be repeated", "GLOB")] = ()
+    batch_norm: Annotated[BatchNormMode, _flag("'live' trains the statistics")] = "fold"
+    block_size: Annotated[int | None, _flag("quantize only weights, with a scale for each N inputs")] = None
+    float8: Annotated[bool, _flag("use float8 E4M3 in place of integers (tensorrt)")] = False
+    # `with_plan_file` reads it into `rules` and the fields above, so a checkpoint need not agree on its path.
+    plan: Annotated[str | os.PathLike[str] | None, _flag("settings by layer, which override the flags")] = (
+        field(default=None, compare=False)
+    )
     rules: Sequence[PlanRule] = ()
-    block_size: int | None = None
-    float8: bool = False
     # It changes no training graph, but a format that will not do is refused before any work.
-    format: ExportFormat = "qdq"
+    format: Annotated[ExportFormat, Flag("format", "'qoperator' writes onnxruntime's integer operators")] = (
+        field(default="qdq", compare=False)
+    )
 
     def __post_init__(self) -> None:
         _check_widths(self.weight_bits, self.activation_bits)
         for name in ("quant_delay", "freeze_bn_delay", "block_size"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), 0)
-        check_choice("batch_norm", self.batch_norm, ("fold", "live"))
+        check_choice("batch_norm", self.batch_norm, get_args(BatchNormMode))
         if isinstance(self.skip, str):
             object.__setattr__(self, "skip", (self.skip,))

@@ -4,8 +4,9 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import partial
 from numbers import Real
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
 import numpy as np
 
@@ -13,11 +14,13 @@ from quantize.data import Data
 from quantize.optim.settings import FitSettings, Optimizer, Schedule
 from rewrites.errors import QuantizeError
 from rewrites.loading import ModelSource
-from rewrites.options import check_choice, check_count
+from rewrites.options import Flag, check_choice, check_count
 
 Loss = Literal["distill", "cross-entropy", "both"]
 TrainedLoss = Loss | Literal["custom"]
 DEFAULT_BATCH_SIZE = 64
+_File = str | os.PathLike[str]
+_flag, _long_run = partial(Flag, "training"), partial(Flag, "validation and long runs")
 
 
 @dataclass(frozen=True)
@@ -44,27 +47,40 @@ Callback = Callable[[StepResult], object]
 class TrainOptions:
     """How a `Trainer` trains. Each field is the argument of `quantize.train` with that name."""
 
-    steps: int
-    batch_size: int = DEFAULT_BATCH_SIZE
-    loss: Loss | None = None
-    optimizer: Optimizer = "adam"
-    learning_rate: float | None = None
-    schedule: Schedule = "cosine"
-    label_output: str | None = None
+    steps: Annotated[int, _flag("how many updates")]
+    batch_size: Annotated[int, _flag("samples per update, over all ranks")] = DEFAULT_BATCH_SIZE
+    loss: Annotated[Loss | None, _flag("by default 'both' with labels, and else 'distill'")] = None
+    optimizer: Annotated[Optimizer, _flag("'sgd' has momentum")] = "adam"
+    learning_rate: Annotated[float | None, _flag("one for all parameters (each channel gets its own)")] = None
+    schedule: Annotated[Schedule, _flag("of the learning rate")] = "cosine"
+    label_output: Annotated[
+        str | None, Flag("data", "the output that labels belong to (the first)", "NAME")
+    ] = None
+    # It shares the flag of calibration's seed.
     seed: int = 0
     _: KW_ONLY
-    micro_batch_size: int | None = None
-    max_gradient_norm: float | None = None
-    freeze: Sequence[str] = ()
-    validate_every: int | None = None
-    patience: int | None = None
+    micro_batch_size: Annotated[int | None, _flag("accumulate gradients, N samples at a time")] = None
+    max_gradient_norm: Annotated[float | None, _flag("clip the gradients to this length")] = None
+    freeze: Annotated[Sequence[str], _flag("do not train these; may be repeated", "GLOB")] = ()
+    validate_every: Annotated[int | None, _long_run("steps between validations (2 to 10 in all)")] = None
+    patience: Annotated[int | None, _long_run("stop after N validations without a gain")] = None
     # A checkpoint must agree on the fields above, and on the content of these three.
-    teacher: ModelSource | None = field(default=None, compare=False)
-    loss_graph: ModelSource | None = field(default=None, compare=False)
-    validation_data: Data | None = field(default=None, compare=False)
+    teacher: Annotated[
+        ModelSource | None, _flag("follow this float model, not the graph's own weights", "FLOAT")
+    ] = field(default=None, compare=False)
+    loss_graph: Annotated[ModelSource | None, _flag("an ONNX model that computes the loss")] = field(
+        default=None, compare=False
+    )
+    validation_data: Annotated[Data | None, _long_run("picks the best state (a tenth of --data)", "DATA")] = (
+        field(default=None, compare=False)
+    )
     # These have no bearing on what a step does.
-    checkpoint: str | os.PathLike[str] | None = field(default=None, compare=False)
-    log: str | os.PathLike[str] | None = field(default=None, compare=False)
+    checkpoint: Annotated[_File | None, _long_run("keep the state here; the same command resumes")] = field(
+        default=None, compare=False
+    )
+    log: Annotated[_File | None, _long_run("write a line of JSON for each step")] = field(
+        default=None, compare=False
+    )
     callbacks: Sequence[Callback] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
