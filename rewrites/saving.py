@@ -84,3 +84,7 @@ def replacing(path: Path, *, sole_writer: bool = False) -> Iterator[Path]:
                 file.replace(target.parent / file.name)
     except OSError as error:
         raise WriteError(path, error) from None
+
+
+def bytes_of(files: list[Path]) -> int:
+    return sum(file.stat().st_size for file in files if file.exists())

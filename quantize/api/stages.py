@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from functools import partial
 
 import onnx_ir as ir
 
@@ -12,10 +11,12 @@ from quantize.data import Data, ImageOptions
 from quantize.exporting.stage import export_in_place
 from quantize.graph.files import finished, open_model
 from quantize.graph.quantizer import quantizers_in
+from quantize.metrics.comparison import CompareOptions
 from quantize.optim.settings import Optimizer, Schedule
 from quantize.pipeline.export_warnings import FloatReference
 from quantize.pipeline.job import Job
-from quantize.pipeline.verification import verified_export
+from quantize.pipeline.verification import Measurement
+from quantize.pipeline.writing import export_checked
 from quantize.planning.plan_file import with_plan_file
 from quantize.planning.rewriter import rewrite
 from quantize.runtime.mpi import Communicator, ranks_of
@@ -25,6 +26,9 @@ from quantize.training.options import DEFAULT_BATCH_SIZE, Callback, Loss, TrainO
 from rewrites.loading import ModelSource
 from rewrites.options import options_among
 from rewrites.values import name_of
+
+# An export is verified on at most so many samples, and at least so many, within so many bytes.
+_SAMPLES_TO_VERIFY = 32, 8, 5e6
 
 
 def calibrate(
@@ -209,7 +213,9 @@ def quantize_model(
     if not ranks.leads:
         return export_in_place(job.model, format)
     reference = FloatReference(model, job.samples, seed, threads)
-    return verified_export(job.model, partial(export_in_place, format=format), reference)
+    options = CompareOptions(use_labels=False, threads=threads)
+    measurement = Measurement(reference, reference.some(*_SAMPLES_TO_VERIFY), options)
+    return export_checked(job.model, format, measurement=measurement).model
 
 
 def export(graph: ModelSource, format: ExportFormat = "qdq") -> ir.Model:
@@ -222,4 +228,4 @@ def export(graph: ModelSource, format: ExportFormat = "qdq") -> ir.Model:
         format: "qdq" has QuantizeLinear and DequantizeLinear around float operators. "qoperator" has
             onnxruntime's integer operators in their place.
     """
-    return verified_export(open_model(graph), partial(export_in_place, format=format))
+    return export_checked(open_model(graph), format).model

@@ -9,14 +9,16 @@ import onnx_ir as ir
 
 from quantize.calibration.options import CalibrateOptions
 from quantize.cli.compare import compare
-from quantize.cli.writing import bytes_of, open_for_output, write_export, write_model
 from quantize.data import ImageOptions
-from quantize.exporting.stage import export_in_place
 from quantize.graph.files import open_model
 from quantize.graph.quantizer import quantizers_in
 from quantize.graph.record import Record
-from quantize.metrics.comparison import default_session
+from quantize.metrics.comparison import CompareOptions
+from quantize.pipeline.destinations import Destinations
+from quantize.pipeline.export_warnings import FloatReference
 from quantize.pipeline.job import Job
+from quantize.pipeline.verification import Measurement
+from quantize.pipeline.writing import ModelFile, export_checked, write_checked
 from quantize.planning.plan_file import plan_as_toml, with_plan_file
 from quantize.planning.rewriter import make_plan, rewrite
 from quantize.report.summary import Summary, plan_rows
@@ -24,12 +26,29 @@ from quantize.runtime.progress import Progress
 from quantize.runtime.ranks import Ranks
 from quantize.targets.options import RewriteOptions
 from quantize.training.options import TrainOptions
+from quantize.training.split import Split
+from rewrites.loading import source_files
 from rewrites.options import options_among
-from rewrites.saving import data_file_of, replacing
+from rewrites.saving import bytes_of, replacing
+
+# Without training, the summary rests on at most so many samples, and at least so many, within so many bytes.
+_SUMMARY_SAMPLES = 128, 16, 20e6
 
 
 def _rewriting(arguments: Namespace) -> RewriteOptions:
     return with_plan_file(options_among(RewriteOptions, vars(arguments)))
+
+
+def _open(path: Path, arguments: Namespace, files: Destinations) -> ir.Model:
+    """Load a model, and make sure that the command's output can be written and would replace no input."""
+    model = open_model(path)
+    files.reads(*source_files(model), *(vars(arguments).get(name) for name in ("data", "plan")))
+    if "external_data" in arguments:
+        files.writes_model(arguments.output, arguments.external_data)
+    else:
+        files.writes("output", arguments.output, "-o")
+    files.check()
+    return model
 
 
 def _job(
@@ -40,15 +59,25 @@ def _job(
     rewriting: RewriteOptions | None = None,
     training: TrainOptions | None = None,
 ) -> Job:
+    files, images = Destinations(), ImageOptions(arguments.mean, arguments.std)
     # The other ranks may be on machines that lack the output's folder.
-    model = open_for_output(path, arguments) if ranks.leads else open_model(path)
-    images = ImageOptions(arguments.mean, arguments.std)
-    job = Job(model, arguments.data, images, arguments.threads, progress, ranks, rewriting, training)
-    job.files.reads(vars(arguments).get("plan"))
-    job.files.writes("output", arguments.output)
-    if arguments.external_data or data_file_of(arguments.output).is_file():
-        job.files.writes("output", data_file_of(arguments.output))
-    return job
+    model = _open(path, arguments, files) if ranks.leads else open_model(path)
+    return Job(model, arguments.data, images, arguments.threads, progress, ranks, rewriting, training, files)
+
+
+def _write_graph(graph: ir.Model, arguments: Namespace, summary: Summary) -> Summary:
+    size = write_checked(graph, ModelFile(arguments.output, arguments.external_data))
+    return replace(summary, output=str(arguments.output), output_bytes=size)
+
+
+def _write_export(
+    graph: ir.Model, arguments: Namespace, summary: Summary, measurement: Measurement | None = None
+) -> Summary:
+    file = ModelFile(arguments.output, arguments.external_data)
+    written = export_checked(graph, arguments.format, file, measurement)
+    return replace(
+        summary, output=str(file.path), output_bytes=written.size_in_bytes, comparison=written.comparison
+    )
 
 
 def _about(graph: ir.Model) -> Summary:
@@ -66,16 +95,24 @@ def quantize(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
     summary.calibration = job.calibration
     if not ranks.leads:
         return summary
-    if training.loss_graph is not None and not job.labels_fit(training.label_output):
-        # Under this loss, the summary passes over the labels.
-        arguments = Namespace(**vars(arguments) | {"loss": "distill"})
     samples = job.validation if job.validation and summary.training else job.samples
-    return write_export(job.model, samples, arguments, summary, progress)
+    reference = FloatReference(arguments.model, samples, arguments.seed, arguments.threads)
+    if summary.training is not None and summary.training.held_out:
+        others = None if job.validation is None else len(samples)
+        summary.measured_on, indices = "held-out", Split.of(len(samples), arguments.seed, others).validation
+    else:
+        summary.measured_on, indices = "given", reference.some(*_SUMMARY_SAMPLES)
+    # A loss graph may take labels that are no classes.
+    use_labels = training.loss != "distill" and (
+        training.loss_graph is None or job.labels_fit(training.label_output)
+    )
+    options = CompareOptions(training.label_output, use_labels, arguments.threads)
+    return _write_export(job.model, arguments, summary, Measurement(reference, indices, options, progress))
 
 
 def plan(arguments: Namespace, _: Progress) -> Summary:
     options = _rewriting(arguments)
-    model = open_for_output(arguments.model, arguments) if arguments.output else open_model(arguments.model)
+    model = _open(arguments.model, arguments, Destinations())
     made = make_plan(model, options).plan
     summary = Summary(target=options.target, quantizers=len(made.placements), plan=plan_rows(made))
     summary.left_float = {node.name or "": reason for node, reason in made.left_float.items()}
@@ -88,15 +125,15 @@ def plan(arguments: Namespace, _: Progress) -> Summary:
 
 def prepare(arguments: Namespace, _: Progress) -> Summary:
     options = _rewriting(arguments)
-    graph = rewrite(open_for_output(arguments.model, arguments), options)
-    return write_model(graph, arguments, _about(graph))
+    graph = rewrite(_open(arguments.model, arguments, Destinations()), options)
+    return _write_graph(graph, arguments, _about(graph))
 
 
 def calibrate(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
     job = _job(arguments.graph, arguments, progress, ranks)
     summary = _about(job.model)
     summary.calibration = job.calibrate(options_among(CalibrateOptions, vars(arguments)))
-    return write_model(job.model, arguments, summary) if ranks.leads else summary
+    return _write_graph(job.model, arguments, summary) if ranks.leads else summary
 
 
 def train(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
@@ -104,14 +141,12 @@ def train(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
     job = _job(arguments.graph, arguments, progress, ranks)
     summary = _about(job.model)
     summary.training = job.train(options)
-    return write_model(job.model, arguments, summary) if ranks.leads else summary
+    return _write_graph(job.model, arguments, summary) if ranks.leads else summary
 
 
 def export(arguments: Namespace, _: Progress) -> Summary:
-    graph = open_for_output(arguments.graph, arguments)
-    summary = _about(graph)
-    exported = export_in_place(graph, arguments.format)
-    return write_model(exported, arguments, summary, lambda draft: default_session(draft, threads=1))
+    graph = _open(arguments.graph, arguments, Destinations())
+    return _write_export(graph, arguments, _about(graph))
 
 
 _SHARED = {command.__name__: command for command in (quantize, calibrate, train)}

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Annotated
 
 from quantize.cli.flags import Share
-from quantize.cli.writing import bytes_of
 from quantize.data import ImageOptions, Samples, open_samples
 from quantize.diagnosis.advice import advise
 from quantize.diagnosis.examining import ExamineOptions, examine
 from quantize.graph.files import open_model
 from quantize.metrics.comparison import CompareOptions, Comparison, compare_models, default_session
 from quantize.metrics.latency import time_in_turns
-from quantize.pipeline.destinations import refuse_replacing
+from quantize.pipeline.destinations import Destinations
 from quantize.report.compare import CompareReport
 from quantize.report.page import page_of
 from quantize.report.summary import Summary
@@ -25,7 +24,7 @@ from quantize.training.history import History, recall_training
 from rewrites.errors import QuantizeError
 from rewrites.loading import source_files
 from rewrites.options import Flag, check_count, options_among
-from rewrites.saving import check_writable, replacing
+from rewrites.saving import bytes_of, replacing
 from rewrites.values import required_inputs
 
 _GATE_MISSED = 1
@@ -84,13 +83,10 @@ def _compare_outputs(
 ) -> tuple[Summary, CompareReport, Samples]:
     files, training = _about(arguments.quantized)
     model = open_model(arguments.float)
-    if wanted.html is not None:
-        check_writable(wanted.html)
-        inputs = [*files, *source_files(model), arguments.data]
-        if wanted.html.resolve().is_relative_to(arguments.data.resolve()) and wanted.html.suffix != ".html":
-            inputs.append(wanted.html)
-        if wanted.html.exists():
-            refuse_replacing(wanted.html, inputs, "--html")
+    destinations = Destinations()
+    destinations.reads(*files, *source_files(model), arguments.data)
+    destinations.writes("output", wanted.html, "--html", suffix=".html")
+    destinations.check()
     summary = Summary(float_bytes=bytes_of(source_files(model)), output_bytes=bytes_of(files))
     samples = open_samples(
         arguments.data, required_inputs(model.graph), ImageOptions(arguments.mean, arguments.std)

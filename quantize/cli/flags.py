@@ -28,7 +28,8 @@ class OptionFlag:
     def add_to(self, group: argparse._ActionsContainer, defaults: Mapping[str, Any]) -> None:
         """A field without a default is required, unless the command has one among its `defaults`."""
         default = defaults.get(self.name, self.default)
-        settings = _parsing_of(self.types) | {"help": self.flag.help.format(targets=", ".join(BUILT_IN))}
+        settings = _parsing_of(self.types)
+        settings["help"] = self.flag.help.format(targets=", ".join(BUILT_IN))
         if self.flag.metavar is not None:
             settings["metavar"] = self.flag.metavar
         if default is MISSING:

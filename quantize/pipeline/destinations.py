@@ -1,44 +1,66 @@
-"""The files that a job reads and writes. None may take the place of another."""
+"""The files that a run reads and writes. No output may take the place of an input or of another output."""
 
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rewrites.errors import QuantizeError
-from rewrites.saving import check_writable
+from rewrites.saving import check_writable, data_file_of
+
+
+@dataclass(frozen=True)
+class _Output:
+    # What it is, as in "checkpoint", and the setting that names it, as in "-o".
+    what: str
+    setting: str
+    path: Path
+    # If given, a file with any other suffix inside an input folder counts as an input.
+    suffix: str | None = None
 
 
 @dataclass
 class Destinations:
-    inputs: list[Path] = field(default_factory=list)
-    # Each with what it is, as in "the checkpoint".
-    outputs: list[tuple[str, Path]] = field(default_factory=list)
+    _inputs: list[Path] = field(default_factory=list)
+    _outputs: list[_Output] = field(default_factory=list)
 
     def reads(self, *sources: object) -> None:
-        """Those that are not paths are passed over."""
-        self.inputs += [Path(each) for each in sources if isinstance(each, str | os.PathLike)]
+        """Sources that are not paths are ignored."""
+        self._inputs += [Path(each) for each in sources if isinstance(each, str | os.PathLike)]
 
-    def writes(self, what: str, path: str | os.PathLike[str] | None) -> None:
+    def writes(
+        self,
+        what: str,
+        path: str | os.PathLike[str] | None,
+        setting: str | None = None,
+        suffix: str | None = None,
+    ) -> None:
         if path is not None:
-            self.outputs.append((what, Path(path)))
+            self._outputs.append(_Output(what, setting or f"the {what}", Path(path), suffix))
+
+    def writes_model(self, path: Path, external_data: bool) -> None:
+        """A large model gets a data file without being asked, and would replace one that is there."""
+        self.writes("output", path, "-o")
+        if not path.is_dir() and (external_data or data_file_of(path).is_file()):
+            self.writes("output", data_file_of(path), "-o")
 
     def check(self) -> None:
-        for number, (what, path) in enumerate(self.outputs):
-            refuse_replacing(path, self.inputs, f"the {what}", what)
-            for other, its_path in self.outputs[:number]:
-                refuse_replacing(path, [its_path], f"the {what}", what, other)
-            check_writable(path, what)
+        """Refuse an output that would replace one of the other files, or that cannot be written."""
+        for number, output in enumerate(self._outputs):
+            taken = [("input", path) for path in self._inputs if path.exists()]
+            taken += [("input", output.path)] if self._lies_in_an_input_folder(output) else []
+            taken += [(each.what, each.path) for each in self._outputs[:number]]
+            for other, path in taken:
+                if _is_same(output.path, path):
+                    raise QuantizeError(
+                        f"the {output.what} would replace the {other} '{path}'; "
+                        f"choose another name for {output.setting}"
+                    )
+            check_writable(output.path, output.what)
 
-
-def refuse_replacing(
-    path: Path, taken: list[Path], setting: str, what: str = "output", other: str = "input"
-) -> None:
-    """`setting` is what the user has to give another name."""
-    for each in taken:
-        if _is_same(path, each):
-            raise QuantizeError(
-                f"the {what} would replace the {other} '{each}'; choose another name for {setting}"
-            )
+    def _lies_in_an_input_folder(self, output: _Output) -> bool:
+        if output.suffix in (None, output.path.suffix) or not output.path.exists():
+            return False
+        return any(output.path.resolve().is_relative_to(path.resolve()) for path in self._inputs)
 
 
 def _is_same(one: Path, other: Path) -> bool:

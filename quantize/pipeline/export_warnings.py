@@ -70,8 +70,10 @@ def _blame(found: Diagnosis) -> str:
     return (f", and most damage comes from {shares}" if worst else "") + "; try more bits, --steps or --skip"
 
 
-def warn_if_slow(path: Path, original: Path, samples: Samples, hint: SampleOutputs) -> None:
-    """Both get one thread, whose processor time other programs disturb least."""
+def warn_if_slow(path: Path, reference: FloatReference, hint: SampleOutputs) -> None:
+    """For a float model that is a file. Both get one thread, whose processor time other programs disturb least."""
+    original, samples = reference.original, reference.samples
+    assert isinstance(original, Path)
     size = min(max(int(_BATCH_SECONDS / hint.seconds), 1), _LARGEST_BATCH, len(samples))
     if hint.seconds < hint.float_seconds or hint.seconds * size * 1000 < _LEAST_LOSS_MS:
         return

@@ -71,10 +71,14 @@ class Job:
         ranks: Ranks = ALONE,
         rewriting: RewriteOptions | None = None,
         training: TrainOptions | None = None,
+        files: Destinations | None = None,
     ) -> None:
-        """With `rewriting`, the model is a float one, which is spent. `training` is what will follow."""
+        """With `rewriting`, the model is a float one, and `training` holds the options that `train` will get.
+
+        The model is modified in place. `files` are those that the caller reads and writes.
+        """
         check_count("the number of threads", threads, 0)
-        self.model_files, self.files = source_files(model), Destinations()
+        self.model_files, self.files = source_files(model), files or Destinations()
         self.files.reads(*self.model_files, data)
         self.came_quantized = any(node.op_type == "DequantizeLinear" for node in model.graph)
         self._origin: Fingerprint = {}

@@ -67,7 +67,7 @@ TENSORFLOW = Target(
     weight_bits=range(2, 17),
     activation_bits=range(2, 17),
     packs_weights=True,
-    style="onnxruntime",
+    style="tensorflow",
 )
 
 BUILT_IN = {each.name: each for each in (ORT_CPU, ORT_CPU_FULL, OPENVINO, TENSORRT, QNN, TENSORFLOW)}

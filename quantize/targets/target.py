@@ -6,13 +6,13 @@ from typing import Literal, get_args
 
 import onnx
 
+from quantize.targets.conventions import CONVENTIONS, Conventions, Style
 from quantize.targets.options import ExportFormat
 from rewrites.errors import QuantizeError
 from rewrites.layers import LINEAR_OPS
 from rewrites.options import check_choice
 
 Signedness = Literal["either", "unsigned", "signed"]
-Style = Literal["pairs", "groups", "onnxruntime"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Target:
         style: "pairs" puts QuantizeLinear and DequantizeLinear only where a grid is needed, and the runtime moves
             them on. "groups" puts them around each operator that can take integers, and on its constants.
             "onnxruntime" puts them around the operators between layers, and clamps and looks up integers.
+            "tensorflow" writes them so too, but places them as tf.contrib.quantize does.
     """
 
     name: str
@@ -71,6 +72,10 @@ class Target:
     static: bool = False
     packs_weights: bool = False
     style: Style = "pairs"
+
+    @property
+    def conventions(self) -> Conventions:
+        return CONVENTIONS[self.style]
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -24,7 +24,7 @@ STAGES = {
         [RewriteOptions, CalibrateOptions, TrainOptions],
     ),
 }
-ONLY_IN_THE_COMMAND = {"command", "json", "output", "external_data"}
+ONLY_IN_THE_COMMAND = {"command", "version", "json", "output", "external_data"}
 ONLY_IN_PYTHON = {"callbacks", "communicator"}
 NOT_OPTIONS = {"model", "graph", "data", "threads", "mean", "std", "communicator"}
 

@@ -1,6 +1,7 @@
 """What stands between an export and the output, and the warnings that name layers."""
 
 import itertools
+import re
 import weakref
 from functools import partial
 from pathlib import Path
@@ -10,15 +11,11 @@ import onnx_ir as ir
 import pytest
 
 import quantize
-from quantize.cli import writing
-from quantize.cli.arguments import parse_arguments
 from quantize.data import ImageOptions, open_samples
 from quantize.exporting.stage import export_in_place
-from quantize.metrics.comparison import SampleOutputs
-from quantize.pipeline import export_warnings
-from quantize.pipeline.verification import verified_export
-from quantize.report.summary import Summary
-from quantize.runtime.progress import QUIET
+from quantize.metrics.comparison import CompareOptions, SampleOutputs
+from quantize.pipeline import export_warnings, writing
+from quantize.pipeline.verification import Measurement
 from rewrites.values import array_of, assign, input_of
 from tests.quantize.diagnosis import by_hand
 from tests.quantize.diagnosis.by_hand import FLOAT, X
@@ -41,18 +38,31 @@ def calibrated(model, data, **settings):
     )
 
 
-def write(model, data, **settings):
-    graph, reference = calibrated(model, data, **settings)
-    writing.write_export(graph, reference.samples, parse_arguments(QUANTIZE.split()), Summary(), QUIET)
+def measure(graph, reference):
+    indices = list(range(len(reference.samples)))
+    measurement = Measurement(reference, indices, CompareOptions(threads=1))
+    return writing.export_checked(graph, "qdq", measurement=measurement)
 
 
-def test_an_export_that_is_not_the_simulation_replaces_nothing(given, folder, monkeypatch):
+@pytest.fixture
+def verified_export(monkeypatch):
+    """Checks what another function exports, as the Python functions check theirs."""
+
+    def verified_export(graph, export, reference=None):
+        monkeypatch.setattr(writing, "export_in_place", lambda graph, _: export(graph))
+        return (measure(graph, reference) if reference else writing.export_checked(graph, "qdq")).model
+
+    return verified_export
+
+
+def test_an_export_that_is_not_the_simulation_replaces_nothing(given, run, folder, monkeypatch):
     given(FLOAT, {"x": X})
     Path("small.onnx").write_text("what was there")
     before = {path: path.read_bytes() for path in folder.iterdir()}
     monkeypatch.setattr(writing, "export_in_place", faulty_export)
-    with pytest.raises(quantize.QuantizeError, match=r"refused, as the output 'y' differs .*SQNR -?0\.0 dB"):
-        write(FLOAT, {"x": X})
+    status, _, err = run(f"{QUANTIZE} --calibrator minmax")
+    assert status == 2
+    assert re.search(r"refused, as the output 'y' differs .*SQNR -?0\.0 dB", err)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
@@ -60,12 +70,12 @@ def test_the_float_weights_are_gone_while_the_export_is_measured(given, monkeypa
     given(FLOAT, {"x": X})
     graph, reference = calibrated(FLOAT, {"x": X}, weight_bits=4)
     weight, seen = weakref.ref(graph.graph.initializers["w1"].const_value), []
-    monkeypatch.setattr(writing, "check_file", lambda _: seen.append(weight()))
-    writing.write_export(graph, reference.samples, parse_arguments(QUANTIZE.split()), Summary(), QUIET)
+    monkeypatch.setattr(writing, "_run_checker", lambda _: seen.append(weight()))
+    measure(graph, reference)
     assert seen == [None]
 
 
-def test_the_function_refuses_a_gross_mismatch_and_warns_of_a_lesser_one(caplog):
+def test_the_function_refuses_a_gross_mismatch_and_warns_of_a_lesser_one(verified_export, caplog):
     graph, reference = calibrated(FLOAT, {"x": X})
     verified_export(graph.clone(), export_in_place, reference)
     assert not caplog.messages
@@ -75,7 +85,7 @@ def test_the_function_refuses_a_gross_mismatch_and_warns_of_a_lesser_one(caplog)
         verified_export(graph, faulty_export, reference)
 
 
-def test_a_quantized_input_may_differ_from_its_simulation_by_the_noise_of_its_grids(caplog):
+def test_a_quantized_input_may_differ_from_its_simulation_by_the_noise_of_its_grids(verified_export, caplog):
     """Its original is no yardstick, as that equals the simulation."""
     original = by_hand.quantized(hidden_step=np.float32(0.5))
     graph, reference = calibrated(original, {"x": X / 3})
@@ -92,7 +102,7 @@ def test_a_quantized_input_may_differ_from_its_simulation_by_the_noise_of_its_gr
         verified_export(graph, partial(export, factor=3), reference)
 
 
-def test_without_data_a_model_that_does_not_load_gets_a_warning(caplog):
+def test_without_data_a_model_that_does_not_load_gets_a_warning(verified_export, caplog):
     def export(graph):
         exported = export_in_place(graph)
         exported.opset_imports["elsewhere"] = 1
@@ -106,8 +116,8 @@ def test_without_data_a_model_that_does_not_load_gets_a_warning(caplog):
 def test_kernels_that_overflow_are_named(given, run, caplog):
     text = 'g (float[N, 64] x) => (float[N, 4] y) { ["hot"] y = MatMul (x, w) }'
     data = {"x": 1 - np.abs(normal(0, 16, 64, scale=0.05))}
-    given(model := parse(text, w=np.ones((64, 4))), data)
-    write(model, data, target="ort-cpu-full")
+    given(parse(text, w=np.ones((64, 4))), data)
+    assert run(f"{QUANTIZE} --target ort-cpu-full --calibrator minmax")[0] == 0
     (fused,), (plain,) = (run_plain("small.onnx", data, optimize) for optimize in (True, False))
     overflows = sqnr_db(plain, fused) < 20
     assert ("the 8-bit weights of 'hot' can overflow" in caplog.text) == overflows

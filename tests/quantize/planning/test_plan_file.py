@@ -121,7 +121,7 @@ def test_the_stored_sample_of_version_1(prepare):
         ("# Nothing.", "no settings"),
         ("version = 2", "upgrade"),
         ("weight_bits = ", "not valid TOML"),
-        (b"\xff\x00", "UTF-8"),
+        ('[[rule]]\nmatch = "caf\u00e9"'.encode("latin-1"), "UTF-8"),
     ],
 )
 def test_faults_are_explained(prepare, content, cause):
