@@ -12,6 +12,8 @@ from rewrites.values import Array, array_of, attribute, constant_tensor, input_o
 
 LINEAR_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 RECURRENT_OPS = ("LSTM", "GRU", "RNN")
+# Those in which `weights_of` may find a weight.
+WEIGHTED_OPS = (*LINEAR_OPS, *RECURRENT_OPS, "Einsum", "Gather")
 BIAS = 2
 # A larger number is there to mask something, and was not learned.
 MASK_MAGNITUDE = 1e8

@@ -23,6 +23,13 @@ def input_of(node: ir.Node, index: int) -> ir.Value:
     return value
 
 
+def producer_of(value: ir.Value) -> ir.Node:
+    """For a value that is known to be computed."""
+    node = value.producer()
+    assert node is not None
+    return node
+
+
 def optional_input(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 

@@ -7,7 +7,6 @@ import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
 from quantize.graph.bias import rounded_biases
-from quantize.graph.blocks import Blocks
 from quantize.graph.quantizer import Quantizer, quantizers_in
 from rewrites.layers import BIAS, MatrixLayout, is_learned, is_parameter
 from rewrites.topology import only_reader
@@ -26,11 +25,11 @@ class CorrectableLayer:
 
     @property
     def parameter(self) -> ir.Value:
-        return _ends_of(self.weight)[0]
+        return self.weight.source
 
     @property
     def block_size(self) -> int | None:
-        return None if (blocks := Blocks.of(self.weight)) is None else blocks.size
+        return None if (blocks := self.weight.blocks) is None else blocks.size
 
     @property
     def is_conv(self) -> bool:
@@ -68,21 +67,15 @@ class CorrectableLayer:
         return [(first, total - first) for first, total in zip(firsts, totals, strict=True)]
 
 
-def _ends_of(quantizer: Quantizer) -> tuple[ir.Value, ir.Value]:
-    """The weight as it is stored, and as its layer reads it."""
-    blocks = Blocks.of(quantizer)
-    return (quantizer.x, quantizer.y) if blocks is None else (blocks.weight, blocks.joined)
-
-
 def correctable_layers(graph: ir.Graph) -> list[CorrectableLayer]:
     unrounded = {each.rounded: each.bias for each in rounded_biases(graph)}
-    by_result = {_ends_of(each)[1]: each for each in quantizers_in(graph) if not each.is_fixed}
+    by_result = {each.result: each for each in quantizers_in(graph) if not each.is_fixed}
     layers = []
     for node in graph:
         weight = by_result.get(input_of(node, 1)) if is_op(node, "Conv", "Gemm", "MatMul") else None
         if weight is None or attribute(node, "transA"):
             continue
-        stored, rounded = _ends_of(weight)
+        stored, rounded = weight.source, weight.result
         if not (is_parameter(stored) and only_reader(stored) and only_reader(rounded)):
             continue
         if node.op_type == "Conv" or rank_of(stored) == 2:

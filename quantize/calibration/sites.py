@@ -36,8 +36,9 @@ def sites_in(graph: ir.Graph) -> Iterator[EqualizationSite]:
         if region.is_closed and (site := _site_of(region.tensors, writer_of, reader_at)) is not None:
             free.update(site.quantizers)
             yield site
-    # Where each operator has a group of its own, a float Mul would leave the accelerator.
-    for quantizer in quantizers_in(graph) if target_of(graph).style != "groups" else ():
+    if target_of(graph).conventions.integers_everywhere:
+        return  # The remaining sites need a float Mul.
+    for quantizer in quantizers_in(graph):
         uses = quantizer.y.uses()
         readers = [reader_at[node] for node, index in uses if node in reader_at and index == 0]
         if quantizer in free or not readers or len(readers) < len(uses) or quantizer.y.is_graph_output():

@@ -15,6 +15,7 @@ from quantize.calibration.widening import WIDENED_BITS, find_tensors_to_widen
 from quantize.graph.modes import has_training_only_parts
 from quantize.graph.quantizer import Quantizer, quantizers_in, thread_state, unthread_state
 from quantize.graph.record import LEARNED_RANGES, Record, editing_record
+from quantize.targets.registry import target_of
 from rewrites.editing import prune
 from rewrites.errors import QuantizeError
 from rewrites.values import name_of
@@ -94,9 +95,8 @@ def _is_correctable(graph: ir.Graph, record: Record, options: CalibrateOptions) 
         raise QuantizeError(
             "this graph's weights were calibrated or trained already; start from the prepared graph"
         )
-    correctable = (
-        is_fresh and record.target not in (None, "tensorflow") and not has_training_only_parts(graph)
-    )
+    is_for_deployment = record.target is not None and not target_of(graph).conventions.follows_tensorflow
+    correctable = is_fresh and is_for_deployment and not has_training_only_parts(graph)
     if options.reconstruct and not correctable:
         raise QuantizeError(
             "reconstruction needs a deployment target, and a graph without quant_delay or live batch "

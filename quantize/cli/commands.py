@@ -21,7 +21,8 @@ from quantize.pipeline.verification import Measurement
 from quantize.pipeline.writing import ModelFile, export_checked, write_checked
 from quantize.planning.plan_file import plan_as_toml, with_plan_file
 from quantize.planning.rewriter import make_plan, rewrite
-from quantize.report.summary import Summary, plan_rows
+from quantize.report.plan_table import plan_rows
+from quantize.report.summary import Summary
 from quantize.runtime.progress import Progress
 from quantize.runtime.ranks import Ranks
 from quantize.targets.options import RewriteOptions

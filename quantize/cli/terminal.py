@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from quantize.report.summary import PlanRow, Summary
+from quantize.report.plan_table import PlanRow
+from quantize.report.summary import Summary
 from quantize.runtime.progress import QUIET, Progress
 
 # Output that is not read in a terminal is never wrapped.

@@ -1,4 +1,4 @@
-"""Writes the quantizers of activations, in the places where the target's style wants them."""
+"""Writes the quantizers of activations, in the places where the target wants them."""
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +13,7 @@ from rewrites.values import attribute, input_of, is_op, name_of
 
 class ActivationWriter:
     def __init__(self, pairs: Pairs) -> None:
-        self._pairs, self._op, self._style = pairs, pairs.op, pairs.target.style
+        self._pairs, self._op, self._conventions = pairs, pairs.op, pairs.target.conventions
         # The per-tensor quantizer on whose grid each dequantized activation lies.
         self._on_grid: dict[ir.Value, Quantizer] = {}
 
@@ -32,7 +32,7 @@ class ActivationWriter:
         """Rounding never reorders numbers, so the Relu and Clip nodes before it can clamp its levels instead."""
         grid, x = self._pairs.grids[quantizer], quantizer.x
         first, last = grid.levels
-        absorbs = quantizer.imported or (self._style != "pairs" and not grid.grid.is_float8)
+        absorbs = quantizer.imported or (not self._conventions.propagates_pairs and not grid.grid.is_float8)
         while absorbs and grid.axis is None and only_reader(x) and (clamp := x.producer()):
             if (bounds := clamp_bounds(clamp)) is None:
                 break
@@ -55,7 +55,7 @@ class ActivationWriter:
         pairs, grid = self._pairs, self._pairs.grids[quantizer]
         if grid.grid.is_float8 or (first, last) == (grid.dtype.min, grid.dtype.max):
             return pairs.round(quantizer, x)
-        if self._style == "pairs":
+        if self._conventions.propagates_pairs:
             return pairs.round(quantizer, self._clamp_floats(quantizer, x, first, last))
         # Here QuantizeLinear must follow the layer directly, or they would not fuse.
         if self._clamps_integers(quantizer):
@@ -66,7 +66,9 @@ class ActivationWriter:
 
     def _clamps_integers(self, quantizer: Quantizer) -> bool:
         """onnxruntime has no Clip for 16 bits, and on x86 fuses int8 only where Q feeds DQ directly."""
-        return self._style == "onnxruntime" and self._pairs.grids[quantizer].dtype == ir.DataType.UINT8
+        return (
+            self._conventions.computes_on_levels and self._pairs.grids[quantizer].dtype == ir.DataType.UINT8
+        )
 
     def _clamp_levels(self, quantizer: Quantizer, levels: ir.Value, first: int, last: int) -> ir.Value:
         ends = (self._op.initializer(f"{quantizer.x.name}/level", np.uint8(end)) for end in (first, last))
@@ -86,7 +88,7 @@ class ActivationWriter:
         """A node between equal grids runs on the integers."""
         x = input_of(node, 0)
         quantizer = self._on_grid.get(x) or self._pairs.tables.get(x)
-        if quantizer is None or (self._style == "pairs" and not quantizer.imported):
+        if quantizer is None or (self._conventions.propagates_pairs and not quantizer.imported):
             return
         for y in node.outputs:
             if y.dtype in (ir.DataType.FLOAT, None) and (y.uses() or y.is_graph_output()):

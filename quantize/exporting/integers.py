@@ -9,7 +9,6 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from quantize.graph.blocks import Blocks
 from quantize.graph.dataflow import quantizer_behind
 from quantize.graph.files import LOWEST_OPSET
 from quantize.graph.quantizer import Imported, Quantizer, quantizers_in
@@ -30,7 +29,7 @@ _FLOAT8_OPSET, _WIDE_TYPES_OPSET = 19, 21
 def opset_for(quantizer: Quantizer, target: Target) -> int:
     bits = quantizer.grid.num_bits
     packed = quantizer.is_weight and bits <= _PACKED_BITS and target.packs_weights
-    if bits > 8 or packed or Blocks.of(quantizer):
+    if bits > 8 or packed or quantizer.blocks:
         return _WIDE_TYPES_OPSET
     return _FLOAT8_OPSET if quantizer.grid.is_float8 else LOWEST_OPSET
 
@@ -135,7 +134,7 @@ def _saturating_operands(graph: ir.Graph, target: Target) -> Iterator[Quantizer]
     """The quantizers of second operands that can saturate if they are int8. Blocks have other kernels."""
     for layer in (node for node in graph.all_nodes() if is_op(node, *target.layers)):
         x, operand = (quantizer_behind(input_of(layer, index)) for index in (0, 1))
-        if operand is not None and not Blocks.of(operand):
+        if operand is not None and not operand.blocks:
             shape = static_shape(input_of(layer, 1)) or static_shape(operand.x) or ()
             if can_saturate(layer, shape, operand.grid.num_bits, None if x is None else x.grid):
                 yield operand

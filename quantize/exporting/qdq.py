@@ -15,12 +15,10 @@ from quantize.exporting.integers import Pairs, opset_for
 from quantize.exporting.stems import pad_stems
 from quantize.exporting.weights import write_bias, write_weight
 from quantize.graph.bias import rounded_biases
-from quantize.graph.blocks import Blocks
 from quantize.graph.dataflow import origin_of
 from quantize.graph.quantizer import Quantizer, quantizers_in
 from quantize.graph.record import erase_record
 from quantize.planning.plan import SHARES_GRID
-from quantize.targets.built_in import TENSORFLOW
 from quantize.targets.target import Target
 from rewrites.bodies import detach_bodies
 from rewrites.builder import DOMAIN, Builder
@@ -38,21 +36,21 @@ def to_qdq(model: ir.Model, target: Target, fused_at_load: bool) -> ir.Model:
     model = with_opset(model, max(opset_for(quantizer, target) for quantizer in quantizers_in(model.graph)))
     graph = model.graph
     # Floors, and the weights of layers with live batch normalization, are computed from constants. The
-    # rounding of an imported bias and the split into blocks are too, but are needed as nodes.
-    unfolded = [each.bias for each in rounded_biases(graph) if each.scale.is_initializer()]
-    unfolded += [blocks.weight for quantizer in quantizers_in(graph) if (blocks := Blocks.of(quantizer))]
-    fold_constants(model, {name_of(value) for value in unfolded if value.is_initializer()}, keep_qdq=True)
-    op = Builder(graph)
+    # rounding of an imported bias and the split into blocks are too, but the export needs them as nodes.
+    biases = (each for each in rounded_biases(graph) if each.scale.is_initializer())
+    unfolded = [each.bias for each in biases if each.bias.is_initializer()]
+    unfolded += [quantizer.source for quantizer in quantizers_in(graph) if quantizer.blocks]
+    fold_constants(model, set(map(name_of, unfolded)), keep_qdq=True)
+    op, conventions = Builder(graph), target.conventions
     # What another tool quantized keeps its form, except that its float layers must not get saturating weights.
-    tunes = target.style == "onnxruntime" and not any(
-        quantizer.imported for quantizer in quantizers_in(graph)
-    )
-    at_risk = products_at_risk(graph) if tunes and fused_at_load else set()
-    _write(Pairs(op, target), barriers=tunes or (target.style == "onnxruntime" and target.saturates))
+    is_ours = not any(quantizer.imported for quantizer in quantizers_in(graph))
+    barriers = conventions.needs_fusion_barriers
+    at_risk = products_at_risk(graph) if barriers and is_ours and fused_at_load else set()
+    _write(Pairs(op, target), barriers and (is_ours or target.saturates))
     prune(graph)
     for product in [node for node in graph if node in at_risk]:
         keep_integer(op, product)
-    if tunes and target is not TENSORFLOW:
+    if is_ours and conventions.runs_in_onnxruntime:
         pad_stems(op)
     if target.isolates_reductions:
         isolate_reductions(op)
@@ -71,9 +69,8 @@ def _write(pairs: Pairs, barriers: bool) -> None:
         write_bias(pairs, bias)
     for node in list(op.graph):
         if (quantizer := Quantizer(node)) in pairs.grids:
-            blocks = Blocks.of(quantizer)
-            with op.scope(name_of(blocks.weight if blocks else quantizer.x)):
-                if blocks or constant_of(quantizer.x) is not None:
+            with op.scope(name_of(quantizer.source)):
+                if constant_of(quantizer.source) is not None:
                     write_weight(pairs, quantizer)
                 else:
                     activations.write(quantizer)

@@ -4,7 +4,6 @@ import onnx_ir as ir
 
 from quantize.exporting.qdq import to_qdq
 from quantize.exporting.qoperator import to_qoperator
-from quantize.graph.blocks import Blocks
 from quantize.graph.eval_graph import make_eval_graph
 from quantize.graph.files import LOWEST_OPSET
 from quantize.graph.quantizer import quantizers_in
@@ -25,7 +24,7 @@ def export_in_place(model: ir.Model, format: ExportFormat = "qdq") -> ir.Model:
     require_quantizers(model)
     target, quantizers = target_of(model.graph), list(quantizers_in(model.graph))
     widths = [quantizer.grid.num_bits for quantizer in quantizers if not quantizer.is_weight]
-    check_format(target, format, any(map(Blocks.of, quantizers)) or min(widths, default=8) > 8)
+    check_format(target, format, any(each.blocks for each in quantizers) or min(widths, default=8) > 8)
     make_eval_graph(model, target.narrowest_range)
     for quantizer in quantizers_in(model.graph):
         if not quantizer.has_seen_data:

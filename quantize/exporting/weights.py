@@ -37,7 +37,7 @@ def _scale_in(pairs: Pairs, value: ir.Value) -> Array:
 
 
 def write_weight(pairs: Pairs, quantizer: Quantizer) -> None:
-    if (blocks := Blocks.of(quantizer)) is not None:
+    if (blocks := quantizer.blocks) is not None:
         return _write_blocks(pairs, quantizer, blocks)
     op, grid, weight = pairs.op, pairs.grids[quantizer], constant_of(quantizer.x)
     assert weight is not None
@@ -46,7 +46,7 @@ def write_weight(pairs: Pairs, quantizer: Quantizer) -> None:
     levels = op.initializer(f"{quantizer.x.name}/{stored.dtype.name}", stored)
     # The runtime folds this Cast at load and then fuses as usual; it has no fast kernels for 4 bits.
     widened = levels if levels.dtype == grid.dtype else op.Cast(levels, to=grid.dtype)
-    for reader in quantizer.y.consumers() if pairs.target.style == "onnxruntime" else ():
+    for reader in quantizer.y.consumers() if pairs.target.conventions.computes_on_levels else ():
         if is_op(reader, "Transpose"):
             order = attribute(reader, "perm", list(range(stored.ndim))[::-1])
             moved = None if axis is None else list(order).index(axis)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from quantize.graph.quantizer import Quantizer
 from rewrites.autodiff import mark_straight_through
 from rewrites.builder import Builder
-from rewrites.values import input_of
+from rewrites.values import input_of, producer_of
 
 _MARK = "onnx_qat.rounded_bias"
 # Half of int32 for the bias leaves the other half for the sum of products.
@@ -48,11 +48,5 @@ def round_to_scale(op: Builder, bias: ir.Value, scale: ir.Value) -> ir.Value:
 def rounded_biases(graph: ir.Graph) -> Iterator[RoundedBias]:
     for node in graph:
         if _MARK in node.metadata_props:
-            division = _producer(input_of(_producer(input_of(node, 0)), 0))
+            division = producer_of(input_of(producer_of(input_of(node, 0)), 0))
             yield RoundedBias(input_of(division, 0), input_of(node, 1), node.outputs[0])
-
-
-def _producer(value: ir.Value) -> ir.Node:
-    node = value.producer()
-    assert node is not None
-    return node

@@ -11,9 +11,11 @@ from rewrites.values import attribute, constant_of, input_of, is_op, optional_in
 
 KNOWN_RANGES = {"Sigmoid": (0.0, 1.0), "Softmax": (0.0, 1.0), "Tanh": (-1.0, 1.0)}
 
-_MOVING_OPS = (
+MOVING_OPS = (
     *("DepthToSpace", "Expand", "Flatten", "Gather", "GlobalMaxPool", "Identity", "MaxPool", "Reshape"),
     *("Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+    # These two only in some of their forms.
+    *("Pad", "Resize"),
 )
 
 
@@ -27,7 +29,7 @@ def only_moves_values(node: ir.Node | None) -> bool:
     if is_op(node, "Pad"):
         filler = optional_input(node, 2)
         return filler is None or ((given := constant_of(filler)) is not None and not given.any())
-    return is_op(node, *_MOVING_OPS)
+    return is_op(node, *MOVING_OPS)
 
 
 def data_inputs(node: ir.Node) -> list[ir.Value]:

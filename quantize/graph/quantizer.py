@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
+from quantize.graph.blocks import Blocks, has_blocks
 from quantize.graph.record import GLOBAL_VARIABLES, Record
 from quantize.operators.grid import NUMPY, Grid
 from quantize.operators.op_types import FIXED, LAST_VALUE, MOVING_AVG, QUANTIZERS
@@ -84,6 +85,23 @@ class Quantizer:
     @property
     def y(self) -> ir.Value:
         return self.node.outputs[0]
+
+    @property
+    def blocks(self) -> Blocks | None:
+        """The nodes that give it a row for each block of a matrix, if its granularity is by block."""
+        if not has_blocks(self.node):
+            return None
+        return Blocks.around(self.node, self.stored_range()[0].size)
+
+    @property
+    def source(self) -> ir.Value:
+        """The model's tensor that it rounds: `x`, or the matrix that `x` holds the blocks of."""
+        return self.x if (blocks := self.blocks) is None else blocks.weight
+
+    @property
+    def result(self) -> ir.Value:
+        """What the readers of `source` get in its place."""
+        return self.y if (blocks := self.blocks) is None else blocks.joined
 
     @property
     def range_variables(self) -> list[ir.Value]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from quantize.graph.blocks import Blocks
 from quantize.graph.modes import float_model
 from quantize.graph.quantizer import Quantizer, quantizers_in
 from quantize.operators.grid import NUMPY
@@ -19,17 +18,14 @@ from rewrites.values import Array, array_of
 def quantized_weights(model: ir.Model) -> Iterator[tuple[Quantizer, Array]]:
     """Each weight quantizer that has variables, with the numbers that it reads."""
     quantizers = [q for q in quantizers_in(model.graph) if q.is_weight and not q.is_fixed]
-    blocked = {q: blocks for q in quantizers if (blocks := Blocks.of(q))}
     results: dict[ir.Value, Array] = {}
-    if computed := [q.x for q in quantizers if not q.x.is_initializer() and q not in blocked]:
+    if computed := [q.source for q in quantizers if not q.source.is_initializer()]:
         constants = float_model(model, original=False, outputs=computed)
         constants.graph.inputs.clear()
         results = dict(zip(computed, open_program(constants, Backend()).run({}).values(), strict=True))
     for quantizer in quantizers:
-        if blocks := blocked.get(quantizer):
-            yield quantizer, blocks.rows(array_of(blocks.weight))
-        else:
-            yield quantizer, results[quantizer.x] if quantizer.x in results else array_of(quantizer.x)
+        weight = results[quantizer.source] if quantizer.source in results else array_of(quantizer.source)
+        yield quantizer, weight if (blocks := quantizer.blocks) is None else blocks.rows(weight)
 
 
 def by_channel(array: Array, axis: int | None) -> Array:

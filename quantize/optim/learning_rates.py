@@ -9,7 +9,6 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from quantize.graph.blocks import Blocks
 from quantize.graph.quantizer import quantizers_in
 from quantize.graph.record import LEARNED_RANGES, TRAINABLE_VARIABLES, Record
 from quantize.optim.optimizers import LearningRate
@@ -33,7 +32,7 @@ def choose_learning_rates(
     hidden = max((2 / quantizer.grid.steps for quantizer in weights if quantizer.imported), default=0.0)
     error = min(max(error, hidden), _LARGEST_ERROR)
     axes = {name_of(quantizer.x): quantizer.axis for quantizer in weights}
-    axes |= {name_of(blocks.weight): blocks.channel_axis for blocks in map(Blocks.of, weights) if blocks}
+    axes |= {name_of(blocks.weight): blocks.channel_axis for q in weights if (blocks := q.blocks)}
     rates = {}
     for name in record.collection(TRAINABLE_VARIABLES):
         if learning_rate is None:

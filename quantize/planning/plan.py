@@ -5,12 +5,10 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from quantize.graph.quantizer import Imported
-from quantize.operators.grid import Grid
 from quantize.operators.op_types import FAKE_QUANTIZERS
+from quantize.planning.spec import DerivedSpec, ImportedBiasSpec, QuantizationSpec, SharedSpec
 from quantize.targets.options import DEFAULT_BITS, LayerSettings, RewriteOptions
 from rewrites.builder import DOMAIN
-from rewrites.values import Array
 
 Use = tuple[ir.Node, int]
 
@@ -23,33 +21,16 @@ OUT_OF_SCOPE = "it is outside the scope"
 
 @dataclass(eq=False)
 class Placement:
-    """One quantizer: a tensor, its grid, and who reads the result."""
+    """One quantizer: a tensor, its spec, and who reads the result."""
 
     name: str
     tensor: ir.Value
-    grid: Grid
+    spec: QuantizationSpec
     # None stands for every reader, and for the graph's output if the tensor is one.
     uses: list[Use] | None
     is_weight: bool = False
-    axis: int | None = None
-    # For a matrix: each channel has a range for each so many of its inputs.
-    block_size: int | None = None
-    fixed_range: tuple[float, float] | None = None
-    initial_range: tuple[float, float] = (-6.0, 6.0)
-    # Whether calibration may choose another width, as nobody asked for this one.
-    width_is_free: bool = False
-    # The ends of a range that another tool chose, which stays as it is.
-    imported: tuple[Array, Array, Imported] | None = None
+    # Why the spec is not what the options asked for.
     note: str = ""
-
-
-@dataclass(frozen=True)
-class DerivedBias:
-    """A layer's bias, rounded to the scale of its input times that of its weight."""
-
-    layer: ir.Node
-    input: Placement
-    weight: Placement
 
 
 @dataclass
@@ -60,11 +41,11 @@ class Plan:
     excluded: dict[ir.Node, str]
     settings: dict[ir.Node, LayerSettings]
     placements: dict[ir.Value, Placement] = field(default_factory=dict)
-    biases: list[DerivedBias] = field(default_factory=list)
-    # Imported biases, which keep their scales.
-    bias_scales: dict[ir.Value, Array] = field(default_factory=dict)
-    # Nodes that only move their input's values, so that their outputs lie on the same grid.
-    sharing: dict[ir.Node, Placement] = field(default_factory=dict)
+    # By the layer whose bias it is.
+    biases: dict[ir.Node, DerivedSpec] = field(default_factory=dict)
+    imported_biases: dict[ir.Value, ImportedBiasSpec] = field(default_factory=dict)
+    # By the node whose outputs it is for.
+    sharing: dict[ir.Node, SharedSpec] = field(default_factory=dict)
     # Nodes that the target runs inside the kernel of the layer before them.
     fused: set[ir.Node] = field(default_factory=set)
     left_float: dict[ir.Node, str] = field(default_factory=dict)
@@ -85,6 +66,9 @@ class Plan:
             min((each.symmetric for each in given if each.symmetric is not None), default=None),
             max((each.per_channel for each in given if each.per_channel is not None), default=None),
         )
+
+    def share(self, node: ir.Node, source: Placement) -> None:
+        self.sharing[node] = SharedSpec(source.tensor)
 
     def add(self, placement: Placement) -> Placement:
         self.placements[placement.tensor] = placement

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from quantize.planning.plan import Plan
+from quantize.planning.spec import PER_TENSOR
 from quantize.targets.options import LayerSettings, PlanRule, RewriteOptions
 from rewrites.errors import QuantizeError, suggest
 from rewrites.layers import weights_of
@@ -112,8 +113,10 @@ def plan_as_toml(plan: Plan) -> str:
         placement = plan.placements.get(weights[0].value) if weights else None
         comment = node.op_type
         if placement is not None and placement.note:
-            comment += f": {placement.grid.num_bits}-bit weights, as {placement.note}"
-        defaults = replace(plan.defaults, per_channel=placement is not None and placement.axis is not None)
+            comment += f": {placement.spec.grid.num_bits}-bit weights, as {placement.note}"
+        defaults = replace(
+            plan.defaults, per_channel=placement is not None and placement.spec.granularity != PER_TENSOR
+        )
         parts.append(rule_as_toml(PlanRule(node.name, None, settings), comment, defaults))
     return "\n".join(parts)
 

@@ -1,4 +1,4 @@
-"""Chooses the grid of each tensor that a rule wants rounded, and notes it in the plan."""
+"""Chooses the spec of each tensor that a rule wants rounded, and notes it in the plan."""
 
 from dataclasses import replace
 
@@ -6,7 +6,15 @@ import onnx_ir as ir
 
 from quantize.graph import dataflow
 from quantize.operators.grid import FLOAT8, Grid
-from quantize.planning.plan import DerivedBias, Placement, Plan, is_fake_quantizer, is_quantized_already
+from quantize.planning.plan import Placement, Plan, is_fake_quantizer, is_quantized_already
+from quantize.planning.spec import (
+    PER_TENSOR,
+    DerivedSpec,
+    FixedRange,
+    Granularity,
+    OwnRange,
+    QuantizationSpec,
+)
 from quantize.targets.options import DEFAULT_BITS
 from quantize.targets.saturation import SAFE_WEIGHT_BITS, can_saturate
 from quantize.targets.target import Target
@@ -20,6 +28,7 @@ _INTERFACE_BITS = 8
 class Planner:
     def __init__(self, plan: Plan, target: Target) -> None:
         self.plan, self.options, self.target = plan, plan.options, target
+        self.conventions = target.conventions
         self.interface = dataflow.interface_of(plan.graph)
         self.attention = dataflow.attention_products(plan.graph)
         # Tensors that all their readers see on a grid.
@@ -37,7 +46,7 @@ class Planner:
         return layer not in self.plan.excluded and (bool(weights_of(layer)) or layer not in self.attention)
 
     def can_stay_integer(self, node: ir.Node) -> bool:
-        if self.target.style == "onnxruntime" and dataflow.must_not_fuse(node):
+        if self.conventions.needs_fusion_barriers and dataflow.must_not_fuse(node):
             return False
         return (
             is_op(node, *self.target.integer_ops)
@@ -48,7 +57,7 @@ class Planner:
     def wants_integers_from(self, node: ir.Node) -> bool:
         """An integer kernel pays only on the way to a layer, except where floats would leave the accelerator."""
         # Outside that way, a Concat joins things as unlike as boxes and scores.
-        everywhere = self.target.style == "groups" and not is_op(node, "Concat")
+        everywhere = self.conventions.integers_everywhere and not is_op(node, "Concat")
         return everywhere or not self._read_by_layers.isdisjoint(node.outputs)
 
     def activation(self, node: ir.Node, index: int) -> Placement | None:
@@ -72,11 +81,16 @@ class Planner:
         given = asked.activation_bits or self.options.activation_bits
         symmetric = self.options.symmetric if asked.symmetric is None else asked.symmetric
         grid = FLOAT8 if self.options.float8 else Grid(given or DEFAULT_BITS, False, symmetric, "onnx")
-        placement = Placement(f"{x.name}/act_quant", x, grid, [], fixed_range=self._known_range(x, grid))
-        mixes_widths = 16 in self.target.activation_bits and self.target.style != "groups"
-        placement.width_is_free = given is None and mixes_widths and not self.options.float8
+        known = self._known_range(x, grid)
+        can_widen = 16 in self.target.activation_bits and self.conventions.mixes_activation_widths
+        spec = QuantizationSpec(
+            grid,
+            range=OwnRange() if known is None else FixedRange(*known),
+            width_is_free=given is None and can_widen and not self.options.float8,
+        )
+        placement = Placement(f"{x.name}/act_quant", x, spec, [])
         if x in self.interface and grid.num_bits < _INTERFACE_BITS and asked.activation_bits is None:
-            placement.grid = replace(grid, num_bits=_INTERFACE_BITS)
+            placement.spec = spec.with_bits(_INTERFACE_BITS)
             placement.note = "the model's inputs and outputs keep 8 bits"
         return self.plan.add(placement)
 
@@ -91,37 +105,45 @@ class Planner:
     def weight(self, layer: ir.Node, weight: Weight, x: Grid | None) -> Placement:
         """`x` is the grid of the layer's input. A shared weight takes the strictest demands of its layers."""
         placement = self.plan.placements.get(weight.value) or self._place_weight(weight)
+        spec = placement.spec
         if is_op(layer, *self.target.unsigned_weights):
-            placement.grid, placement.axis = Grid(placement.grid.num_bits, rounding="onnx"), None
-        if placement.axis != weight.axis:
-            placement.axis = None
-        if placement.axis is None or not (is_op(layer, "Gemm", "MatMul") and weight.reader is layer):
-            placement.block_size = None
-        shape = array_of(weight.value).shape
-        if self.target.saturates and can_saturate(layer, shape, placement.grid.num_bits, x):
-            placement.grid = replace(placement.grid, num_bits=SAFE_WEIGHT_BITS)
+            spec = replace(spec, grid=Grid(spec.grid.num_bits, rounding="onnx"), granularity=PER_TENSOR)
+        if spec.granularity.axis != weight.axis:
+            spec = replace(spec, granularity=PER_TENSOR)
+        if not (is_op(layer, "Gemm", "MatMul") and weight.reader is layer):
+            spec = replace(spec, granularity=Granularity(spec.granularity.axis))
+        if self.target.saturates and can_saturate(layer, array_of(weight.value).shape, spec.grid.num_bits, x):
+            spec = spec.with_bits(SAFE_WEIGHT_BITS)
             placement.note = "8 bits could saturate on x86 without VNNI"
+        placement.spec = spec
         return _read_by(placement, weight.reader, weight.reader_input)
 
     def _place_weight(self, weight: Weight) -> Placement:
         asked = self.plan.asked_of(dataflow.readers_of_weight(weight.value))
         given = asked.weight_bits or self.options.weight_bits
         grid = FLOAT8 if self.options.float8 else Grid(given or DEFAULT_BITS, True, True, "onnx")
-        placement = Placement(f"{weight.value.name}/weights_quant", weight.value, grid, [], is_weight=True)
-        placement.axis = None if asked.per_channel is False else weight.axis
-        size, shape = self.options.block_size, weight.value.shape
-        if size is not None and shape is not None and weight.axis is not None and len(shape) == 2:
-            if self.target.style == "onnxruntime" or shape.numpy()[1 - weight.axis] % size == 0:
-                placement.block_size = size
-            else:
-                placement.note = f"its inputs do not divide into blocks of {size}"
-        placement.width_is_free = given is None and not self.options.float8 and 4 in self.target.weight_bits
-        return self.plan.add(placement)
+        granularity, note = self._granularity_of(weight)
+        spec = QuantizationSpec(
+            grid,
+            PER_TENSOR if asked.per_channel is False else granularity,
+            width_is_free=given is None and not self.options.float8 and 4 in self.target.weight_bits,
+        )
+        name = f"{weight.value.name}/weights_quant"
+        return self.plan.add(Placement(name, weight.value, spec, [], is_weight=True, note=note))
+
+    def _granularity_of(self, weight: Weight) -> tuple[Granularity, str]:
+        """The finest that it can have, and the reason if blocks were asked for and do not fit."""
+        size, shape = self.options.block_size, array_of(weight.value).shape
+        if size is None or weight.axis is None or len(shape) != 2:
+            return Granularity(weight.axis), ""
+        if self.conventions.fills_last_block or shape[1 - weight.axis] % size == 0:
+            return Granularity(weight.axis, size), ""
+        return Granularity(weight.axis), f"its inputs do not divide into blocks of {size}"
 
     def constant(self, node: ir.Node, index: int, grid: Grid) -> Placement:
         """Let an operator that is no layer read a stored tensor as integers."""
         x = input_of(node, index)
-        new = Placement(f"{x.name}/weights_quant", x, grid, [], is_weight=True)
+        new = Placement(f"{x.name}/weights_quant", x, QuantizationSpec(grid), [], is_weight=True)
         return _read_by(self.plan.placements.get(x) or self.plan.add(new), node, index)
 
     def bias(self, layer: ir.Node, x: Placement | None, weight: Placement) -> None:
@@ -130,9 +152,9 @@ class Planner:
         if x is None or bias is None or not is_learned(bias) or rank_of(bias) != 1:
             return
         # The channels of a grouped ConvTranspose share their weights' scales.
-        weight_shape = weight.tensor.shape or ()
-        if weight.axis is None or (bias.shape is not None and bias.shape[0] == weight_shape[weight.axis]):
-            self.plan.biases.append(DerivedBias(layer, x, weight))
+        weight_shape, axis = weight.tensor.shape or (), weight.spec.granularity.axis
+        if axis is None or (bias.shape is not None and bias.shape[0] == weight_shape[axis]):
+            self.plan.biases[layer] = DerivedSpec(x.tensor, weight.tensor)
 
 
 def _read_by(placement: Placement, node: ir.Node, index: int) -> Placement:

@@ -4,19 +4,20 @@ Layers read integers. A tensor is rounded for all its readers only where an inte
 normalizations and shape arithmetic never meet a quantizer.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from quantize.graph import dataflow
 from quantize.planning.plan import Plan, is_fake_quantizer
 from quantize.planning.planner import Planner
+from quantize.planning.spec import PER_TENSOR
 from quantize.targets.options import DEFAULT_BITS
 from quantize.targets.saturation import ANY_BYTES
 from quantize.targets.target import Target
 from rewrites.builder import DOMAIN
-from rewrites.layers import LINEAR_OPS, is_learned, weights_of
+from rewrites.layers import LINEAR_OPS, WEIGHTED_OPS, is_learned, weights_of
 from rewrites.topology import only_reader
 from rewrites.values import input_of, is_float, is_op
 
@@ -26,17 +27,17 @@ def _layer(planner: Planner, node: ir.Node) -> None:
     if not weights:
         return _product_of_activations(planner, node)
     x = planner.activation(node, 1 - weights[0].layer_input)
-    weight = planner.weight(node, weights[0], ANY_BYTES if x is None else x.grid)
+    weight = planner.weight(node, weights[0], ANY_BYTES if x is None else x.spec.grid)
     if is_op(node, *planner.target.integer_biases) and weights[0].layer_input == 1:
         planner.bias(node, x, weight)
-    if planner.target.style == "groups" and weights[0].reader is not node and weight.axis is None:
-        planner.plan.sharing[weights[0].reader] = weight
+    is_transposed = weights[0].reader is not node
+    if planner.conventions.integers_everywhere and is_transposed and weight.spec.granularity == PER_TENSOR:
+        planner.plan.share(weights[0].reader, weight)
     _output_of_layer(planner, node)
 
 
 def _output_of_layer(planner: Planner, node: ir.Node) -> None:
-    # A runtime that moves pairs about has kernels that write floats too.
-    needed = planner.target.style != "pairs" or planner.wants_integers_from(node)
+    needed = not planner.conventions.propagates_pairs or planner.wants_integers_from(node)
     if is_op(node, *planner.target.integer_outputs) and needed and node.outputs[0] not in planner.residuals:
         _output(planner, node)
 
@@ -63,7 +64,10 @@ def _product_of_activations(planner: Planner, node: ir.Node) -> None:
         left_float[node] = "its weight is computed at run time"
     elif not all(input_of(node, index).dtype == ir.DataType.FLOAT for index in (0, 1)):
         left_float[node] = "its inputs are not known to be float32"
-    elif planner.target.style == "groups" and (planner.options.activation_bits or 0) > DEFAULT_BITS:
+    elif (
+        not planner.conventions.multiplies_wide_activations
+        and (planner.options.activation_bits or 0) > DEFAULT_BITS
+    ):
         left_float[node] = "there is no kernel for a product of two 16-bit tensors"
     else:
         planner.activation(node, 0)
@@ -74,11 +78,11 @@ def _product_of_activations(planner: Planner, node: ir.Node) -> None:
 
 def _has_integer_inputs(planner: Planner, node: ir.Node) -> bool:
     inputs = dataflow.data_inputs(node)
-    takes_constants = planner.target.style == "groups" and any(x in planner.on_grid for x in inputs)
+    takes_constants = planner.conventions.integers_everywhere and any(x in planner.on_grid for x in inputs)
     return all(x in planner.on_grid or (takes_constants and is_learned(x)) for x in inputs)
 
 
-def _bridge(planner: Planner, node: ir.Node) -> None:
+def _integer_op(planner: Planner, node: ir.Node) -> None:
     if _rounds_its_inputs(planner, node):
         _output(planner, node)
     elif _has_integer_inputs(planner, node) and planner.wants_integers_from(node):
@@ -88,9 +92,11 @@ def _bridge(planner: Planner, node: ir.Node) -> None:
             if x in planner.on_grid:
                 continue
             if is_op(node, "LayerNormalization"):
-                planner.bias(node, source, planner.constant(node, index, replace(source.grid, num_bits=8)))
+                planner.bias(
+                    node, source, planner.constant(node, index, replace(source.spec.grid, num_bits=8))
+                )
             else:
-                planner.constant(node, index, source.grid)
+                planner.constant(node, index, source.spec.grid)
         _output(planner, node)
 
 
@@ -105,7 +111,7 @@ def _residual(planner: Planner, node: ir.Node) -> None:
 def _move(planner: Planner, node: ir.Node) -> None:
     source = planner.on_grid.get(input_of(node, 0))
     if source is not None and planner.wants_integers_from(node):
-        planner.plan.sharing[node] = source
+        planner.plan.share(node, source)
         planner.on_grid.update((y, source) for y in node.outputs if y.dtype is None or is_float(y))
 
 
@@ -118,46 +124,67 @@ def _weights_only(planner: Planner, node: ir.Node) -> None:
         planner.plan.left_float[node] = "inside If, Loop or Scan only the weights are integers"
     elif not is_op(node, "Gather"):
         planner.plan.left_float[node] = "it has no integer kernel, so only its weights are integers"
-    elif planner.target.style == "groups":
-        _look_up(planner, node)
 
 
 def _float_weights(planner: Planner, node: ir.Node) -> None:
     planner.plan.left_float[node] = f"{planner.target.name} cannot load its weights as integers"
 
 
-def _look_up(planner: Planner, node: ir.Node) -> None:
-    """Rows keep their table's grid, unless the activations have another width."""
-    table = planner.plan.placements[input_of(node, 0)]
-    if table.axis is None and table.grid.num_bits == (planner.options.activation_bits or DEFAULT_BITS):
-        planner.plan.sharing[node] = planner.on_grid[node.outputs[0]] = table
+def _integer_lookup(planner: Planner, node: ir.Node) -> None:
+    """Rows share their table's scale, unless the activations have another width."""
+    _weights_only(planner, node)
+    table, bits = planner.plan.placements[input_of(node, 0)], planner.options.activation_bits or DEFAULT_BITS
+    if table.spec.granularity == PER_TENSOR and table.spec.grid.num_bits == bits:
+        planner.plan.share(node, table)
+        planner.on_grid[node.outputs[0]] = table
     else:
         planner.output(node)
 
 
-def _rule_for(planner: Planner, node: ir.Node) -> Callable[[Planner, ir.Node], None] | None:
-    reads_activations = node.graph is planner.plan.graph and planner.options.block_size is None
-    if is_op(node, *planner.target.float_weights) and weights_of(node):
-        return _float_weights
-    if reads_activations and is_op(node, *planner.target.layers):
-        return _layer
-    if weights_of(node):
-        return _weights_only
-    if reads_activations and not planner.residuals.isdisjoint(node.inputs):
-        return _residual
-    if not reads_activations or not planner.can_stay_integer(node):
-        return None
+@dataclass(frozen=True)
+class PlacementRule:
+    """`place` takes a node of one of these types if it `applies`."""
+
+    op_types: Collection[str]
+    place: Callable[[Planner, ir.Node], None]
+    applies: Callable[[Planner, ir.Node], bool] = lambda planner, node: True
+    # Such a rule is left out in bodies of If, Loop and Scan, and where only weights are quantized.
+    rounds_activations: bool = True
+
+
+def _has_weights(_: Planner, node: ir.Node) -> bool:
+    return bool(weights_of(node))
+
+
+def rules_for(target: Target) -> list[PlacementRule]:
+    """The target's table. A node takes the first rule that applies, and stays float if none does."""
+    conventions = target.conventions
+    lookups = ["Gather"] if conventions.integers_everywhere else []
     # 0 lies on every grid, so a Relu leaves its input's values there. But no runtime moves a pair past one.
-    if dataflow.only_moves_values(node) or (is_op(node, "Relu") and planner.target.style != "pairs"):
-        return _move
-    return _bridge if is_op(node, *planner.target.integer_ops) else None
+    rectifiers = [] if conventions.propagates_pairs else ["Relu"]
+    return [
+        PlacementRule(target.float_weights, _float_weights, _has_weights, rounds_activations=False),
+        PlacementRule(target.layers, _layer),
+        PlacementRule(lookups, _integer_lookup, _has_weights),
+        PlacementRule(WEIGHTED_OPS, _weights_only, _has_weights, rounds_activations=False),
+        PlacementRule(
+            ["Add"], _residual, lambda planner, node: not planner.residuals.isdisjoint(node.inputs)
+        ),
+        PlacementRule(dataflow.MOVING_OPS, _move, lambda _, node: dataflow.only_moves_values(node)),
+        PlacementRule(rectifiers, _move),
+        PlacementRule(target.integer_ops, _integer_op, Planner.can_stay_integer),
+    ]
 
 
 def place(plan: Plan, target: Target) -> None:
-    planner = Planner(plan, target)
-    for node in plan.graph.all_nodes():
-        if node not in plan.excluded and (rule := _rule_for(planner, node)) is not None:
-            rule(planner, node)
+    planner, rules = Planner(plan, target), rules_for(target)
+    for_weights = [rule for rule in rules if not rule.rounds_activations]
+    for node in (node for node in plan.graph.all_nodes() if node not in plan.excluded):
+        rounds_activations = node.graph is plan.graph and plan.options.block_size is None
+        for rule in rules if rounds_activations else for_weights:
+            if is_op(node, *rule.op_types) and rule.applies(planner, node):
+                rule.place(planner, node)
+                break
     if plan.options.block_size is not None:
         return
     for node in plan.graph:

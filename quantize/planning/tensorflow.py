@@ -7,6 +7,7 @@ import onnx_ir as ir
 from quantize.graph.dataflow import clamp_bounds, neighbours_of, readers_of_weight
 from quantize.operators.grid import Grid
 from quantize.planning.plan import Placement, Plan, Use, is_fake_quantizer, is_quantized_already
+from quantize.planning.spec import Granularity, OwnRange, QuantizationSpec
 from quantize.targets.options import DEFAULT_BITS
 from rewrites.errors import describe
 from rewrites.layers import BIAS, Weight, weights_of
@@ -129,8 +130,8 @@ def _place_weight(plan: Plan, weight: Weight, name: str) -> Placement:
     grid = Grid(
         asked.weight_bits or options.weight_bits or DEFAULT_BITS, narrow_range=True, symmetric=symmetric
     )
-    axis = weight.axis if asked.per_channel else None
-    return plan.add(Placement(name, weight.value, grid, [], is_weight=True, axis=axis))
+    spec = QuantizationSpec(grid, Granularity(weight.axis if asked.per_channel else None))
+    return plan.add(Placement(name, weight.value, spec, [], is_weight=True))
 
 
 def _warn_of_residual_bias(plan: Plan, layer: ir.Node, add: ir.Node) -> None:
@@ -155,7 +156,7 @@ def _place_activation(
         asked = plan.asked_of(neighbours_of(y))
         bits = asked.activation_bits or plan.options.activation_bits or DEFAULT_BITS
         grid = Grid(bits, symmetric=symmetric if asked.symmetric is None else asked.symmetric)
-        plan.add(Placement(name, y, grid, uses, initial_range=(initial_min, 6.0)))
+        plan.add(Placement(name, y, QuantizationSpec(grid, range=OwnRange(low=initial_min)), uses))
 
 
 def _follows_quantizer(plan: Plan, node: ir.Node) -> bool:

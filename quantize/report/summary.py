@@ -6,68 +6,9 @@ from typing import Any, Protocol
 
 from quantize.calibration.options import CalibrationReport
 from quantize.metrics.comparison import Comparison
-from quantize.planning.plan import Placement, Plan
+from quantize.report.plan_table import PlanRow
 from quantize.training.options import TrainReport
 from rewrites.errors import first_few
-from rewrites.layers import BIAS
-from rewrites.values import input_of, name_of
-
-
-@dataclass(frozen=True)
-class PlanRow:
-    """A tensor and its grid: its own, a fixed one, one shared with another tensor, or one derived from two."""
-
-    tensor: str
-    role: str
-    grid: str
-    bits: int
-    symmetric: bool
-    axis: int | None
-    readers: list[str]
-    note: str
-
-
-def plan_rows(plan: Plan) -> list[PlanRow]:
-    def row(name: str, placement: Placement, grid: str, readers: list[str], note: str) -> PlanRow:
-        role = "weight" if placement.is_weight else "activation"
-        return PlanRow(
-            name, role, grid, placement.grid.num_bits, placement.grid.symmetric, placement.axis, readers, note
-        )
-
-    position = {node: index for index, node in enumerate(plan.graph.all_nodes())}
-    rows = []
-    for x, each in plan.placements.items():
-        readers = [node for node, _ in (x.uses() if each.uses is None else each.uses)]
-        grid, note = (
-            ("own", each.note) if each.fixed_range is None else ("fixed", f"range {list(each.fixed_range)}")
-        )
-        place = min((position[node] for node in readers), default=len(position))
-        rows.append((place, row(name_of(x), each, grid, [node.name or "" for node in readers], note)))
-    for node, source in plan.sharing.items():
-        for y in node.outputs:
-            readers = list(y.consumers())
-            shared = row(
-                name_of(y),
-                source,
-                "shared",
-                [each.name or "" for each in readers],
-                f"with {source.tensor.name}",
-            )
-            rows.append((position[node], shared))
-    for bias in plan.biases:
-        name, note = name_of(input_of(bias.layer, BIAS)), "input scale x weight scale"
-        derived = PlanRow(
-            name,
-            "bias",
-            "derived",
-            32,
-            True,
-            None if bias.weight.axis is None else 0,
-            [bias.layer.name or ""],
-            note,
-        )
-        rows.append((position[bias.layer], derived))
-    return [each for _, each in sorted(rows, key=lambda pair: pair[0])]
 
 
 class Findings(Protocol):

@@ -31,7 +31,7 @@ def fitted_options(target: Target, options: RewriteOptions) -> RewriteOptions:
     _check_widths(target, "activations", activation_widths, target.activation_bits)
     _check_signs(target, [each.symmetric for each in asked])
     general = options.activation_bits or _default_of(target.activation_bits)
-    if target.style == "groups" and set(activation_widths) - {general or DEFAULT_BITS}:
+    if not target.conventions.mixes_activation_widths and set(activation_widths) - {general or DEFAULT_BITS}:
         raise QuantizeError(
             f"on {target.name} all activations have one width; take it out of the plan's rules"
         )

@@ -9,7 +9,7 @@ from quantize.graph.dataflow import KNOWN_RANGES, clamp_bounds, readers_of_weigh
 from quantize.graph.qdq import is_qdq_op
 from quantize.planning.importing.qdq_regions import QdqRegion, qdq_regions_in
 from quantize.planning.plan import Placement, Plan
-from quantize.targets.built_in import TENSORFLOW
+from quantize.planning.spec import Granularity, ImportedBiasSpec, ImportedRange, QuantizationSpec
 from quantize.targets.options import RewriteOptions
 from quantize.targets.target import Target
 from rewrites.builder import Builder
@@ -46,7 +46,7 @@ def import_plan(model: ir.Model, target: Target, options: RewriteOptions) -> Pla
     infer_shapes(model)
     plan = importer.plan
     if not target.integer_biases:
-        plan.bias_scales.clear()
+        plan.imported_biases.clear()
     for node in graph.all_nodes():
         if any(weight.value not in plan.placements for weight in weights_of(node)):
             plan.left_float[node] = CAME_FLOAT
@@ -58,7 +58,7 @@ def import_plan(model: ir.Model, target: Target, options: RewriteOptions) -> Pla
 
 
 def _reason_to_start_anew(regions: list[QdqRegion], target: Target, options: RewriteOptions) -> str | None:
-    if target is TENSORFLOW or options.rules or options.skip or options.scope:
+    if target.conventions.follows_tensorflow or options.rules or options.skip or options.scope:
         return "the options place the quantizers anew"
     activations = [each for each in regions if not each.source.is_initializer()]
     weights = [each for each in regions if each.source.is_initializer() and array_of(each.source).ndim > 1]
@@ -89,7 +89,7 @@ def _can_run(target: Target, region: QdqRegion) -> bool:
         and not (target.activations == "unsigned" and stored.dtype.is_signed())
     ):
         return False
-    if target.style == "onnxruntime":  # It runs any other pair, at worst in float.
+    if target.conventions.runs_any_parameters:
         return True
     if (target.activations == "signed" and not grid.signed) or (grid.is_float8 and not target.float8):
         return False
@@ -140,7 +140,7 @@ class _Importer:
             numbers = stored.dequantized(array_of(source)) if region.is_stored else array_of(source)
             x = self._weights[key] = self._op.initializer(f"{source.name}/float32", numbers)
             if region.is_bias:
-                self.plan.bias_scales[x] = stored.scale
+                self.plan.imported_biases[x] = ImportedBiasSpec(stored.scale)
             else:
                 self._place(f"{source.name}/weights_quant", x, region)
         return self._weights[key]
@@ -165,11 +165,12 @@ class _Importer:
 
     def _place(self, name: str, x: ir.Value, region: QdqRegion) -> None:
         stored, grid = region.stored, region.grid
-        placement = Placement(name, x, grid, None, x.is_initializer(), stored.axis, note="imported")
+        granularity = Granularity(stored.axis)
         if stored.block_size is not None and stored.axis is not None:
-            placement.axis, placement.block_size = 1 - stored.axis, stored.block_size
-        placement.imported = stored.range_on(grid)
-        self.plan.add(placement)
+            # The file names the axis of the blocks, and we name that of the channels.
+            granularity = Granularity(1 - stored.axis, stored.block_size)
+        spec = QuantizationSpec(grid, granularity, ImportedRange(*stored.range_on(grid)))
+        self.plan.add(Placement(name, x, spec, None, x.is_initializer(), note="imported"))
 
     def _move_floats(self, node: ir.Node, region: QdqRegion, placement: Placement) -> None:
         if (levels := clamp_bounds(node)) is not None:
@@ -181,4 +182,4 @@ class _Importer:
         for y in node.outputs:
             if y.dtype != ir.DataType.INT64:
                 y.dtype = ir.DataType.FLOAT
-        self.plan.sharing[node] = placement
+        self.plan.share(node, placement)
