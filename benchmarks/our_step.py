@@ -11,7 +11,7 @@ from benchmarks.turns import serve
 from quantize.data import ImageOptions, open_samples
 from quantize.optim.learning_rates import choose_learning_rates
 from quantize.optim.step import Step
-from quantize.runtime.backend import native_backend
+from quantize.runtime.cpu.backend import CpuBackend
 from quantize.training.objective import BuiltInObjective
 from quantize.training.options import TrainOptions
 from rewrites.values import Array, required_inputs
@@ -28,7 +28,7 @@ def read_inputs(arrays: Mapping[str, Array], count: int) -> dict[str, Array]:
 
 def open_step(graph: Path, data: Path, batch_size: int, threads: int) -> Callable[[], float]:
     """Each call reads a batch, gets its teacher's outputs, and updates the calibrated training graph."""
-    model, backend = quantize.load(graph), native_backend(threads)
+    model, backend = quantize.load(graph), CpuBackend(threads)
     inputs = read_inputs(np.load(data), BATCHES * batch_size)
     samples = open_samples(inputs, required_inputs(model.graph), ImageOptions())
     options = TrainOptions(steps=100_000, batch_size=batch_size, loss="distill")

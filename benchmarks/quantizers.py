@@ -10,7 +10,7 @@ import onnxruntime as ort
 import torch
 
 from benchmarks.turns import milliseconds, ratio, take_turns, timer
-from quantize.runtime.backend import native_backend
+from quantize.runtime.cpu.backend import CpuBackend
 from rewrites.builder import Builder
 from rewrites.program import VariableStore
 from rewrites.signatures import complete_nodes
@@ -30,7 +30,7 @@ def _kernel(
     )
     model = ir.Model(op.graph, ir_version=10)
     complete_nodes(model)
-    options = native_backend(threads).options()
+    options = CpuBackend(threads).settings.options()
     session = ort.InferenceSession(ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
     binding = session.io_binding()
     for value, x in zip(values, inputs, strict=True):

@@ -20,6 +20,7 @@ _FATAL_ONLY = 4
 _CACHE_LINE = 64
 
 Provider = str | tuple[str, dict[str, Any]]
+CPU_PROVIDERS = ("CPUExecutionProvider",)
 
 
 class RunError(QuantizeError):
@@ -36,7 +37,7 @@ def explained(failure: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Backend:
+class SessionSettings:
     """How onnxruntime is set up. `threads` of 0 means one per core.
 
     `in_order` runs nodes in the order of the graph, which then decides how long each tensor lives.
@@ -44,7 +45,7 @@ class Backend:
 
     library: Path | None = None
     threads: int = 0
-    providers: Sequence[Provider] = ("CPUExecutionProvider",)
+    providers: Sequence[Provider] = CPU_PROVIDERS
     optimize: bool = True
     in_order: bool = False
 
@@ -101,9 +102,6 @@ class VariableStore:
     def current(self) -> dict[str, Array]:
         return self.sides[self.side]
 
-    def snapshot(self) -> dict[str, Array]:
-        return {name: array.copy() for name, array in self.current.items()}
-
     def set(self, name: str, array: Array) -> None:
         for side in self.sides:
             side[name][...] = array
@@ -119,7 +117,7 @@ class Program:
     def __init__(
         self,
         model: ir.Model,
-        backend: Backend,
+        settings: SessionSettings,
         stores: Sequence[VariableStore] = (),
         updates: Mapping[str, str] | None = None,
     ) -> None:
@@ -134,11 +132,11 @@ class Program:
         self._outputs = [
             name for name in dict.fromkeys(map(name_of, model.graph.outputs)) if name not in written
         ]
-        options = backend.options()
+        options = settings.options()
         # Left on, this would fuse the Q/DQ pairs of a simulation into kernels that round differently.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         with explained("onnxruntime cannot load the model"):
-            self._session = ort.InferenceSession(proto.SerializeToString(), options, list(backend.providers))
+            self._session = ort.InferenceSession(proto.SerializeToString(), options, list(settings.providers))
         self._quiet = ort.RunOptions()
         self._quiet.log_severity_level = _FATAL_ONLY
         self._bindings: dict[tuple[int, ...], ort.IOBinding] = {}

@@ -9,11 +9,12 @@ import onnx_ir as ir
 
 from quantize.graph.files import load, open_model
 from quantize.graph.record import GLOBAL_VARIABLES, Record
-from quantize.native import library_path
-from quantize.runtime.backend import open_program
+from quantize.runtime.backend import Backend
+from quantize.runtime.cpu.backend import CpuBackend
+from quantize.runtime.state import State
 from rewrites.errors import QuantizeError, suggest
 from rewrites.loading import ModelSource
-from rewrites.program import Backend, Provider, VariableStore
+from rewrites.program import CPU_PROVIDERS, Provider, VariableStore
 from rewrites.values import Array, array_of, assign, name_of, required_inputs
 
 
@@ -70,11 +71,10 @@ class Session:
         graph = self._model.graph
         record = Record.of(graph)
         names = record.collection(GLOBAL_VARIABLES)
-        store = VariableStore(
-            {name: array_of(graph.initializers[name]) for name in names if name in graph.initializers}
-        )
-        backend = Backend(library_path() if native else None, threads, providers or Backend.providers)
-        self._program = open_program(self._model, backend, [store], record.updates)
+        initial = {name: array_of(graph.initializers[name]) for name in names if name in graph.initializers}
+        backend = (CpuBackend if native else Backend)(threads, providers or CPU_PROVIDERS)
+        store = backend.allocate(State(initial))
+        self._program = backend.open(self._model, [store], record.updates)
         self._inputs = {name_of(value): value for value in graph.inputs if value.name not in store.current}
         self._required = [name_of(value) for value in required_inputs(graph)]
         self.variables: MutableMapping[str, Array] = _Variables(store)

@@ -20,7 +20,6 @@ from quantize.graph.roles import heads_of, real_positions
 from quantize.graph.weight_ranges import by_channel, full_range, quantized_weights
 from quantize.operators.channels import Channels
 from quantize.operators.grid import NUMPY
-from quantize.runtime.backend import open_program
 from rewrites.autodiff import GradientBuilder, prepare_for_gradients
 from rewrites.editing import keep_outputs
 from rewrites.errors import QuantizeError
@@ -83,7 +82,7 @@ def _traces_by_channel(
             "the model has no float output, so no sensitivity; give each layer its width in a plan"
         )
     probe = float_model(model, original=False, outputs=heads)
-    forward = open_program(probe.clone(), source.backend)
+    forward = source.backend.open(probe.clone())
     probe = prepare_for_gradients(probe)
     op = GradientBuilder(probe.graph, "sensitivity", on_missing=lambda _: None)
     values = values_by_name(probe.graph)
@@ -98,7 +97,7 @@ def _traces_by_channel(
     if not squares:
         return {}
     keep_outputs(probe.graph, list(squares.values()))
-    backward = open_program(probe, source.backend)
+    backward = source.backend.open(probe)
 
     rng, own = np.random.default_rng([source.seed, source.ranks.rank]), source.share()
     totals, probes = [np.zeros(())] * len(squares), 0

@@ -9,11 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.data import Batch, Samples
-from quantize.runtime.backend import open_program
+from quantize.runtime.backend import Backend
 from quantize.runtime.progress import Progress
 from quantize.runtime.ranks import ALONE, Ranks
 from rewrites.editing import keep_outputs
-from rewrites.program import Backend
 from rewrites.topology import nodes_behind
 from rewrites.values import Array
 
@@ -80,7 +79,7 @@ class Source:
         The ranks take turns to compute them, and each gets all, in the order of the batches.
         """
         _interleave(probe.graph, figures)
-        program = open_program(probe, replace(self.backend, in_order=True))
+        program = self.backend.open(probe, in_order=True)
         own = (program.run(batch.inputs) for batch in self.share().watched_batches(description))
         while turn := [results for results in self.ranks.gather(next(own, None)) if results is not None]:
             yield from ([results[figure.name or ""] for figure in figures] for results in turn)

@@ -13,7 +13,6 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.calibration.source import Source
-from quantize.runtime.backend import open_program
 from rewrites.topology import reads
 from rewrites.values import Array, name_of, required_inputs
 
@@ -70,7 +69,7 @@ class Sweep:
         view = ir.GraphView(
             inputs, outputs, nodes=nodes, initializers=weights, opset_imports=imports, name="stretch"
         )
-        program = open_program(ir.Model(view.clone(), ir_version=self._model.ir_version), self._backend)
+        program = self._backend.open(ir.Model(view.clone(), ir_version=self._model.ir_version))
         names, rows = (
             list(map(name_of, inputs)),
             zip(range(self._batches), *map(self._read, inputs), strict=True),

@@ -10,7 +10,6 @@ from quantize.graph.modes import leave_training, remove_rounding
 from quantize.graph.quantizer import Quantizer, quantizers_in
 from quantize.graph.roles import heads_of, real_positions
 from quantize.graph.switches import Switches
-from quantize.runtime.backend import open_program
 from rewrites.builder import Builder
 from rewrites.editing import keep_outputs, replace_uses
 from rewrites.values import Array
@@ -40,7 +39,7 @@ class _ActivationAblation:
             self._add_switch(quantizer, number)
         keep_outputs(graph, list(graph.outputs))
         graph.sort()
-        self._program, self._batches = open_program(model, source.backend), list(source.batches())
+        self._program, self._batches = source.backend.open(model), list(source.batches())
         self._exact = self._outputs([])
 
     def _add_switch(self, quantizer: Quantizer, number: int) -> None:

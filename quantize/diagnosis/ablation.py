@@ -13,11 +13,11 @@ from quantize.diagnosis.rescaling import Rescaling
 from quantize.diagnosis.stored_tensors import ActivationRounding, stored_of
 from quantize.graph.qdq import float_format
 from quantize.graph.switches import Switches
-from quantize.runtime.backend import open_program
+from quantize.runtime.backend import Backend
+from quantize.runtime.state import State
 from rewrites.builder import Builder
 from rewrites.collector import collector_paused
 from rewrites.editing import prune
-from rewrites.program import Backend, VariableStore
 from rewrites.skeleton import LARGE_TENSOR_BYTES
 from rewrites.values import Array, input_of, name_of
 
@@ -57,9 +57,10 @@ class LayerAblation:
         copy.graph.sort()
         # Binding hundreds of inputs for each run is slow, and a bank would copy the large ones.
         small = {name: array for name, array in self._off.items() if array.nbytes < LARGE_TENSOR_BYTES}
-        self._store = VariableStore(small, in_place=small)
+        backend = Backend(threads)
+        self._store = backend.allocate(State(small, in_place=set(small)))
         self._fed = {name: array for name, array in self._off.items() if name not in small}
-        self._program = open_program(copy, Backend(threads=threads), [self._store])
+        self._program = backend.open(copy, [self._store])
 
     @contextlib.contextmanager
     def switched(self, part: Part, activations: bool = True) -> Iterator[None]:

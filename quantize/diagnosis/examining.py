@@ -24,7 +24,7 @@ from quantize.metrics.comparison import Noise, run_session
 from quantize.runtime.progress import Progress
 from rewrites.errors import QuantizeError, one_line
 from rewrites.loading import ModelSource
-from rewrites.program import Backend
+from rewrites.program import SessionSettings
 from rewrites.values import Array
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 128
@@ -106,7 +106,7 @@ def _examine(
     total = _share_damage(meter, {part: layers[part] for part in switched}, found, progress)
     if len(switched) < _MOST_SWITCHED and not matching.unmatched:
         found.explained_noise = max(total, _FLOAT_NOISE)
-    unfused = file.session(Backend(threads=options.threads, optimize=False).options())
+    unfused = file.session(SessionSettings(threads=options.threads, optimize=False).options())
     found.noise = meter.noise_of(unfused)
     found.fusion_noise = meter.noise_of(kernels.session) / max(found.noise, _FLOAT_NOISE)
     return found

@@ -15,7 +15,7 @@ from quantize.diagnosis.layers import FoldedLayer, folded_layers
 from quantize.diagnosis.stored_tensors import bits_for, sources_of
 from quantize.metrics.comparison import run_session
 from quantize.targets.saturation import ANY_BYTES, can_saturate
-from rewrites.program import Backend
+from rewrites.program import SessionSettings
 from rewrites.values import is_op
 
 _INTEGER_KERNELS = re.compile(r"QLinear|QGemm|QAttention|Integer|DynamicQuantize(?!Linear)")
@@ -32,7 +32,7 @@ class IntegerKernels:
     """The integer kernels in the optimized graph of `session`, which has the default settings."""
 
     def __init__(self, file: QuantizedFile, threads: int) -> None:
-        options = Backend(threads=threads).options()
+        options = SessionSettings(threads=threads).options()
         with tempfile.TemporaryDirectory(prefix="onnx-qat-") as folder:
             options.optimized_model_filepath = path = str(Path(folder, "optimized.onnx"))
             options.add_session_config_entry(
@@ -100,7 +100,7 @@ def slow_layers(file: QuantizedFile, batch: Batch) -> tuple[list[str], bool]:
 
 
 def _microseconds_by_kernel(file: QuantizedFile, batch: Batch) -> Counter[str]:
-    options, spent = Backend(threads=1).options(), Counter[str]()
+    options, spent = SessionSettings(threads=1).options(), Counter[str]()
     with tempfile.TemporaryDirectory(prefix="onnx-qat-") as folder:
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
         session = file.session(options)

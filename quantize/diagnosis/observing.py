@@ -15,9 +15,9 @@ from quantize.diagnosis.stored_tensors import ActivationRounding, stored_of
 from quantize.graph.dataflow import after_clamps
 from quantize.graph.roles import real_positions
 from quantize.metrics.comparison import Noise, run_session
-from quantize.runtime.backend import open_program
+from quantize.runtime.backend import Backend
 from rewrites.editing import keep_outputs
-from rewrites.program import Backend
+from rewrites.program import SessionSettings
 from rewrites.values import Array, find_values, input_of, is_float, is_op, name_of
 
 _FINISHING_OPS = ("QuantizeLinear", "DequantizeLinear", "Relu", "Clip")
@@ -66,7 +66,7 @@ class Observer:
         }
         self._probes = {part: probe for part in self._ends if (probe := _probe_for(part.twin_end, file))}
         self._session = file.session(
-            Backend(threads=threads).options(), (p.name for p in self._probes.values())
+            SessionSettings(threads=threads).options(), (p.name for p in self._probes.values())
         )
         self._grids = {part: _grids_of(part) for part in parts}
         rounded = (tensor for grids in self._grids.values() for tensor, _, _ in grids)
@@ -74,7 +74,7 @@ class Observer:
         copy = model.clone()
         inner = [name_of(value) for value in self._tensors if not value.is_graph_input()]
         keep_outputs(copy.graph, find_values(copy.graph, inner))
-        self._program = open_program(copy, Backend(threads=threads))
+        self._program = Backend(threads=threads).open(copy)
 
     def exact(self, batch: Batch) -> dict[ir.Value, Array]:
         """The float model's tensors."""

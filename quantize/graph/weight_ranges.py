@@ -9,9 +9,8 @@ from quantize.graph.modes import float_model
 from quantize.graph.quantizer import Quantizer, quantizers_in
 from quantize.operators.grid import NUMPY
 from quantize.operators.op_types import LAST_VALUE
-from quantize.runtime.backend import open_program
+from quantize.runtime.backend import Backend
 from rewrites.errors import QuantizeError
-from rewrites.program import Backend
 from rewrites.values import Array, array_of
 
 
@@ -22,7 +21,7 @@ def quantized_weights(model: ir.Model) -> Iterator[tuple[Quantizer, Array]]:
     if computed := [q.source for q in quantizers if not q.source.is_initializer()]:
         constants = float_model(model, original=False, outputs=computed)
         constants.graph.inputs.clear()
-        results = dict(zip(computed, open_program(constants, Backend()).run({}).values(), strict=True))
+        results = dict(zip(computed, Backend().open(constants).run({}).values(), strict=True))
     for quantizer in quantizers:
         weight = results[quantizer.source] if quantizer.source in results else array_of(quantizer.source)
         yield quantizer, weight if (blocks := quantizer.blocks) is None else blocks.rows(weight)

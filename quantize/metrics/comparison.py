@@ -13,11 +13,11 @@ import onnxruntime as ort
 from quantize.data import Batch, Samples
 from quantize.graph.record import model_outputs
 from quantize.graph.roles import Head, LabelLayout, heads_of, labelled_head, real_positions
-from quantize.runtime.backend import native_backend, open_program
+from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.progress import Progress
 from rewrites.editing import keep_outputs
 from rewrites.errors import QuantizeError
-from rewrites.program import Backend, explained
+from rewrites.program import CPU_PROVIDERS, SessionSettings, explained
 from rewrites.values import Array, name_of, required_inputs
 
 _BATCH_SIZE = 8
@@ -46,12 +46,12 @@ class CompareOptions:
 
 
 def default_session(path: Path, threads: int) -> ort.InferenceSession:
-    return open_session(path, Backend(threads=threads).options())
+    return open_session(path, SessionSettings(threads=threads).options())
 
 
 def open_session(path: Path, options: ort.SessionOptions) -> ort.InferenceSession:
     with explained(f"onnxruntime cannot load '{path.name}'"):
-        return ort.InferenceSession(path, options, list(Backend.providers))
+        return ort.InferenceSession(path, options, list(CPU_PROVIDERS))
 
 
 def run_session(session: ort.InferenceSession, names: Iterable[str], batch: Batch) -> dict[str, Array]:
@@ -139,7 +139,7 @@ def compare_models(
     )
     names = _comparable_outputs(reference.graph, session, path)
     # A program uses the weights where they lie; a second default session would hold two more copies.
-    program = open_program(reference, native_backend(options.threads))
+    program = CpuBackend(options.threads).open(reference)
     agreement, accuracies = _Share(), (_Share(), _Share())
     noise, seen = Noise(), 0
     for batch in progress.over_batches(samples.batches(indices, _BATCH_SIZE), len(indices), "Comparing"):

@@ -1,7 +1,6 @@
 """One step of training, as one program, or as two where a batch comes in parts or is shared among ranks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -11,15 +10,11 @@ from quantize.graph.modes import STEP_VARIABLE
 from quantize.graph.record import GLOBAL_VARIABLES, Record
 from quantize.optim import merging
 from quantize.optim.objective import Objective
-from quantize.optim.optimizers import LearningRate, State, add_optimizer
+from quantize.optim.optimizers import LearningRate, add_optimizer
 from quantize.optim.settings import FitSettings
-from quantize.runtime.backend import open_program
-from quantize.runtime.cpu.before_gradients import CheapenGradientsPass
-from quantize.runtime.cpu.fuse_gelu import FuseGeluPass
-from quantize.runtime.cpu.fused_rules import FUSED_RULES
-from quantize.runtime.cpu.recompute import quantize_again
-from quantize.runtime.cpu.schedule import run_early
+from quantize.runtime.backend import Backend
 from quantize.runtime.ranks import ALONE, Ranks
+from quantize.runtime.state import State
 from rewrites.autodiff import GradientBuilder, NoGradientError, prepare_for_gradients
 from rewrites.autodiff.transform import GRADIENT_OPSET
 from rewrites.builder import Builder
@@ -27,7 +22,6 @@ from rewrites.editing import keep_outputs
 from rewrites.errors import QuantizeError
 from rewrites.inference import forget_shapes
 from rewrites.passes.opset import with_opset
-from rewrites.program import Backend
 from rewrites.values import Array, array_of, find_values, name_of, required_inputs
 
 _GRADIENTS = "gradients"
@@ -47,16 +41,17 @@ class Step:
         uniform: bool,
         ranks: Ranks = ALONE,
     ) -> None:
-        self._objective, self._ranks = objective, ranks
+        self._objective, self._backend, self._ranks = objective, backend, ranks
         self._shapes = _shapes_of(example) if uniform else None
         self.obstacles: list[NoGradientError] = []
         in_one_go = uniform and example.count == settings.batch_size and ranks.size == 1
         blocks = merging.blocks_to_merge(model.graph) if ranks.size > 1 else {}
         model = _specialized(model, example if uniform else None, objective.opset)
-        CheapenGradientsPass()(model)
-        FuseGeluPass(rates)(model)
+        backend.before_gradients(model, rates)
         graph, record = model.graph, Record.of(model.graph)
-        op = GradientBuilder(graph, "training", on_missing=self.obstacles.append, overrides=FUSED_RULES)
+        op = GradientBuilder(
+            graph, "training", on_missing=self.obstacles.append, overrides=backend.gradient_rules
+        )
         ends = objective.add_loss(op)
         self._target_names = ends.inputs
         loss = op.Sum(*(ends.terms if in_one_go else self._weighted(op, ends.terms)))
@@ -72,17 +67,20 @@ class Step:
         self._update = None
         self._sums: list[str] = []
         if in_one_go:
-            add_optimizer(op, state, gradients, rates, settings)
-            self.stores = [state.store()]
+            add_optimizer(op, state, gradients, rates, settings, backend)
+            self.stores = [backend.allocate(state)]
         else:
             updater, optimizer_state = self._accumulate(op, state, gradients, rates, settings)
-            self.stores = [state.store(blocks | {_GRADIENTS: self._sums}), optimizer_state.store()]
+            self.stores = [
+                backend.allocate(state, blocks | {_GRADIENTS: self._sums}),
+                backend.allocate(optimizer_state),
+            ]
             _finish(updater.graph, optimizer_state)
-            self._update = open_program(updater, backend, self.stores[::-1], optimizer_state.updates)
+            self._update = backend.open(updater, self.stores[::-1], optimizer_state.updates)
         _finish(graph, state, self._loss)
         # A gradient is freed, and still in the cache, if its update follows at once.
-        run_early(graph, set(graph) - without_updates)
-        self._program = open_program(model, replace(backend, in_order=True), self.stores, state.updates)
+        backend.schedule(graph, set(graph) - without_updates)
+        self._program = backend.open(model, self.stores, state.updates, in_order=True)
         # What each rank contributes to a step.
         self.shared_bytes = sum(self.stores[0].block(name).nbytes for name in (*blocks, _GRADIENTS) if blocks)
 
@@ -104,7 +102,7 @@ class Step:
             cause = self.obstacles[0] if self.obstacles else "the loss depends on no free parameter"
             remedy = "calibrate the model without steps, or freeze less of it"
             raise QuantizeError(f"nothing can be trained ({cause}); {remedy}")
-        quantize_again(op, set(forward), gradients.values())
+        self._backend.after_gradients(op, set(forward), gradients.values())
         return gradients
 
     def _accumulate(
@@ -132,7 +130,7 @@ class Step:
             sums[twin] = ir.Value(name=total.name, type=total.type, shape=total.shape)
         updater.graph.inputs.extend(sums.values())
         optimizer_state = State()
-        add_optimizer(updater, optimizer_state, sums, rates, settings)
+        add_optimizer(updater, optimizer_state, sums, rates, settings, self._backend)
         return ir.Model(updater.graph, ir_version=10), optimizer_state
 
     def fits(self, parts: Sequence[Batch]) -> bool:

@@ -8,12 +8,12 @@ import onnx_ir as ir
 from quantize.data import Batch
 from quantize.graph.modes import leave_training
 from quantize.optim.objective import Objective
-from quantize.runtime.backend import open_program
+from quantize.runtime.backend import Backend
 from quantize.runtime.ranks import ALONE, Ranks
 from rewrites.builder import Builder
 from rewrites.editing import keep_outputs
 from rewrites.passes.opset import with_opset
-from rewrites.program import Backend, VariableStore
+from rewrites.program import VariableStore
 from rewrites.values import name_of
 
 
@@ -31,7 +31,7 @@ class Validator:
         leave_training(model.graph, still_observes=lambda quantizer: quantizer.is_weight)
         keep_outputs(model.graph, terms)
         self._objective, self._target_names, self._terms = objective, ends.inputs, list(map(name_of, terms))
-        self._program = open_program(model, backend, stores)
+        self._program = backend.open(model, stores)
 
     def loss_on(self, batches: Iterable[Batch], ranks: Ranks = ALONE) -> float:
         """Over these batches and those that the other ranks pass."""

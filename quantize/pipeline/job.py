@@ -28,7 +28,7 @@ from quantize.pipeline.destinations import Destinations
 from quantize.pipeline.log import check_log
 from quantize.pipeline.loop import Loop
 from quantize.planning.rewriter import rewrite
-from quantize.runtime.backend import native_backend
+from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.progress import QUIET, Progress
 from quantize.runtime.ranks import ALONE, Ranks
 from quantize.targets.options import RewriteOptions
@@ -95,7 +95,7 @@ class Job:
         self.validation: Samples | None = None
         self.calibration: CalibrationReport | None = None
         self._images, self._progress, self._ranks = images, progress, ranks
-        self._backend = native_backend(ranks.threads(threads))
+        self._backend = CpuBackend(ranks.threads(threads))
 
     def labels_fit(self, label_output: str | None) -> bool:
         """Whether any labels are classes of an output. A loss graph may take others."""

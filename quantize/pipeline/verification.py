@@ -26,12 +26,12 @@ from quantize.metrics.comparison import (
     run_session,
 )
 from quantize.pipeline.export_warnings import SAFE_EXPORT, FloatReference
-from quantize.runtime.backend import native_backend, open_program
+from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.progress import QUIET, Progress
 from quantize.targets.registry import target_of
 from rewrites.editing import keep_outputs
 from rewrites.errors import QuantizeError, quoted
-from rewrites.program import Backend
+from rewrites.program import SessionSettings
 from rewrites.values import Array, is_float
 
 # One flipped rounding changes all that follow, so two faithful runs can differ by twice the noise that each has
@@ -73,7 +73,7 @@ class Verification:
         keep_outputs(model.graph, list(filter(is_float, model.graph.outputs)))
         if not model.graph.outputs:
             return []
-        program = open_program(model, native_backend(self._reference.threads))
+        program = CpuBackend(self._reference.threads).open(model)
         return [program.run(batch.inputs) for batch in self._batches]
 
     def measure(self, path: Path, session: ort.InferenceSession) -> Comparison:
@@ -107,7 +107,7 @@ class Verification:
         return None
 
     def _explain(self, path: Path, mismatch: str) -> None:
-        plain = open_session(path, Backend(threads=self._reference.threads, optimize=False).options())
+        plain = open_session(path, SessionSettings(threads=self._reference.threads, optimize=False).options())
         unfused = [run_session(plain, self._simulated[0], batch) for batch in self._batches]
         if gross := self._mismatch(unfused, _GROSS_SHARE):
             raise QuantizeError(

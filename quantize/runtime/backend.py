@@ -1,33 +1,91 @@
-"""Opens programs that use our kernels."""
+"""A backend runs graphs on one kind of device. It owns its kernels, the passes that lead to them, and the buffers.
 
-from collections.abc import Mapping, Sequence
+This one has no kernels: our operators run as their function bodies, on any provider. `cpu.backend` has ours.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 import quantize.operators  # noqa: F401 - registers the bodies
-from quantize.native import library_path
-from quantize.runtime.cpu.lowering import PRIVATE_OPS, lowered
+from quantize.runtime.state import State
+from rewrites.autodiff.engine import Rule
 from rewrites.bodies import attach_bodies
-from rewrites.program import Backend, Program, VariableStore
-from rewrites.signatures import SIGNATURES
-
-# What kernels/ort/library.cc registers.
-KERNELS = PRIVATE_OPS | SIGNATURES.keys()
+from rewrites.builder import Builder
+from rewrites.program import CPU_PROVIDERS, Program, Provider, SessionSettings, VariableStore
+from rewrites.values import Array
 
 
-def native_backend(threads: int = 0) -> Backend:
-    return Backend(library=library_path(), threads=threads)
+@dataclass(frozen=True)
+class AdamUpdate:
+    """The variable moves by `rate * factor * mean / (sqrt(square) + epsilon)`."""
+
+    variable: ir.Value
+    gradient: ir.Value
+    # It may vary by channel. The factor is a scalar that varies by step.
+    rate: Array
+    factor: ir.Value
+    # Of the moving averages of the gradient and of its square.
+    mean_decay: float
+    square_decay: float
+    epsilon: float
 
 
-def open_program(
-    model: ir.Model,
-    backend: Backend,
-    stores: Sequence[VariableStore] = (),
-    updates: Mapping[str, str] | None = None,
-) -> Program:
-    """A program in which our operators run as kernels, or as bodies if the backend has no library."""
-    # Our layers run on the CPU, and would take the work from any other provider.
-    if backend.library and backend.optimize and tuple(backend.providers) == Backend.providers:
-        model = lowered(model, {name for store in stores for name in store.current})
-    attach_bodies(model, except_for=KERNELS if backend.library else (), private=True)
-    return Program(model, backend, stores, updates)
+@dataclass(frozen=True)
+class Backend:
+    # 0 is one per core.
+    threads: int = 0
+    providers: Sequence[Provider] = CPU_PROVIDERS
+    # False turns off onnxruntime's optimizations, and any lowering of ours.
+    optimize: bool = True
+
+    @property
+    def settings(self) -> SessionSettings:
+        return SessionSettings(None, self.threads, self.providers, self.optimize)
+
+    @property
+    def kernels(self) -> Collection[str]:
+        """The operators of our domain that need no function body."""
+        return ()
+
+    @property
+    def gradient_rules(self) -> Mapping[tuple[str, str], Rule]:
+        """Rules that emit its kernels in place of the standard ones."""
+        return {}
+
+    def open(
+        self,
+        model: ir.Model,
+        stores: Sequence[VariableStore] = (),
+        updates: Mapping[str, str] | None = None,
+        *,
+        in_order: bool = False,
+    ) -> Program:
+        """A program of the model, which may get function bodies in place. `in_order` keeps the graph's order."""
+        model = self.lowered(model, {name for store in stores for name in store.current})
+        attach_bodies(model, except_for=self.kernels, private=True)
+        return Program(model, replace(self.settings, in_order=in_order), stores, updates)
+
+    def allocate(self, state: State, blocks: Mapping[str, Sequence[str]] | None = None) -> VariableStore:
+        """Buffers for the variables. Those listed under one name in `blocks` lie side by side."""
+        return VariableStore(state.initial, state.in_place, blocks)
+
+    def lowered(self, model: ir.Model, variables: Collection[str]) -> ir.Model:
+        """A model with the same results that runs faster here. The `variables` change between runs."""
+        return model
+
+    def before_gradients(self, model: ir.Model, variables: Collection[str]) -> None:
+        """Rewrite a forward pass, in place, so that its gradient is cheaper."""
+
+    def after_gradients(
+        self, op: Builder, forward: Collection[ir.Node], gradients: Iterable[ir.Value]
+    ) -> None:
+        """Rewrite a backward pass, in place, so that it needs less memory."""
+
+    def schedule(self, graph: ir.Graph, urgent: Collection[ir.Node]) -> None:
+        """Order the graph so that the urgent nodes run early, if that pays here."""
+
+    def fuse_adam(self, op: Builder, state: State, update: AdamUpdate) -> bool:
+        """Add the update as one kernel. False if there is none for it, and nothing was added."""
+        return False

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
-from quantize.runtime.backend import native_backend, open_program
+from quantize.runtime.cpu.backend import CpuBackend
 from rewrites.builder import DOMAIN
 from rewrites.errors import QuantizeError, one_line
 from rewrites.signatures import SIGNATURES, complete_attributes
@@ -41,7 +41,7 @@ class _Kernel:
             value.name = f"output_{index}"
         graph = ir.Graph(inputs, node.outputs, nodes=[node], opset_imports={"": _OPSET}, name=op_type)
         self._outputs = [name_of(value) for value in graph.outputs]
-        self._program = open_program(ir.Model(graph, ir_version=10), native_backend(threads))
+        self._program = CpuBackend(threads).open(ir.Model(graph, ir_version=10))
         # A program has one set of bindings.
         self._lock = threading.Lock()
 

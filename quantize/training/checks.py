@@ -6,21 +6,21 @@ from quantize.data import Batch, Samples
 from quantize.graph.modes import float_model
 from quantize.graph.roles import LabelLayout, heads_of, labelled_head
 from quantize.optim.validation import Validator
-from quantize.runtime.backend import open_program
+from quantize.runtime.backend import Backend
 from quantize.training.custom_loss import CustomObjective
 from quantize.training.freezing import frozen_variables
 from quantize.training.options import TrainOptions
 from quantize.training.other_teacher import REMEDY
 from quantize.training.teacher import Teacher
 from rewrites.errors import QuantizeError
-from rewrites.program import Backend, RunError
+from rewrites.program import RunError
 
 
 def check_labels(model: ir.Model, samples: Samples, label_output: str | None, backend: Backend) -> None:
     head = labelled_head(heads_of(model.graph), label_output)
     if head is not None and samples.labelled:
         batch = next(samples.batches([0], 1))
-        probe = open_program(float_model(model, original=False, outputs=[head.value]), backend)
+        probe = backend.open(float_model(model, original=False, outputs=[head.value]))
         (scores,) = probe.run(batch.inputs).values()
         assert batch.labels is not None
         LabelLayout.of(head, scores, batch.labels, samples.label_range)

@@ -9,6 +9,7 @@ from quantize.data.signature import LABELS
 from quantize.graph.files import open_model
 from quantize.graph.roles import heads_of
 from quantize.optim.objective import LossGraph
+from quantize.runtime.backend import Backend
 from quantize.training.objective import mean_of
 from quantize.training.options import TrainedLoss, TrainOptions
 from quantize.training.teacher import Teacher
@@ -18,7 +19,6 @@ from rewrites.builder import Builder
 from rewrites.editing import prune
 from rewrites.errors import QuantizeError, one_line, suggest
 from rewrites.passes.opset import with_opset
-from rewrites.program import Backend
 from rewrites.values import Array, find_values, is_float, name_of, required_inputs
 
 _TEACHER = "teacher/"

@@ -18,11 +18,11 @@ from quantize.graph.roles import (
     real_positions,
 )
 from quantize.optim.objective import LossGraph, Objective
+from quantize.runtime.backend import Backend
 from quantize.training.options import TrainedLoss, TrainOptions
 from quantize.training.teacher import MASK_MAGNITUDE, Teacher
 from rewrites.builder import Builder
 from rewrites.errors import QuantizeError
-from rewrites.program import Backend
 from rewrites.values import Array, find_values, name_of
 
 _TINY = float(np.finfo(np.float32).tiny)

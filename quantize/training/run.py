@@ -18,6 +18,7 @@ from quantize.graph.weight_ranges import refresh_weight_ranges
 from quantize.optim.learning_rates import choose_learning_rates
 from quantize.optim.step import Step
 from quantize.optim.validation import Validator
+from quantize.runtime.backend import Backend
 from quantize.runtime.ranks import Ranks
 from quantize.training.custom_loss import CustomObjective
 from quantize.training.feed import Feed
@@ -27,7 +28,7 @@ from quantize.training.options import StepResult, TrainOptions, TrainReport
 from quantize.training.split import Split
 from rewrites.builder import Builder
 from rewrites.errors import QuantizeError
-from rewrites.program import Backend, RunError
+from rewrites.program import RunError
 from rewrites.values import Array, assign, name_of
 
 logger = logging.getLogger("onnx_qat")

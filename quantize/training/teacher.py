@@ -8,11 +8,11 @@ import onnx_ir as ir
 from quantize.data import Batch
 from quantize.graph.modes import float_model
 from quantize.graph.roles import Head, real_positions
-from quantize.runtime.backend import open_program
+from quantize.runtime.backend import Backend
 from quantize.training.other_teacher import other_teacher
 from quantize.training.teacher_cache import TeacherCache
 from rewrites.loading import ModelSource
-from rewrites.program import Backend, RunError
+from rewrites.program import RunError
 from rewrites.values import Array
 
 CACHE_BYTES = 256 << 20
@@ -38,7 +38,7 @@ class Teacher:
             teacher = float_model(model, original=True, outputs=[head.value for head in heads])
         else:
             teacher = other_teacher(other, model, heads)
-        self._program = open_program(teacher, backend)
+        self._program = backend.open(teacher)
         self.cache = TeacherCache(CACHE_BYTES)
         # Whether each row of every output depends on its own sample alone. A batch that can tell decides.
         self._separable: bool | None = None

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from rewrites.inference import infer_node
 from rewrites.layers import LINEAR_OPS
-from rewrites.program import Backend, Program, RunError
+from rewrites.program import Program, RunError, SessionSettings
 from rewrites.topology import bodies_of
 from rewrites.values import Array, assign, constant_tensor, input_of, is_op, name_of, static_shape
 
@@ -88,7 +88,7 @@ def _evaluate(nodes: list[ir.Node], model: ir.Model) -> dict[str, Array]:
     opsets = {"": model.opset_imports[""]}
     graph = ir.Graph([], outputs, nodes=copies, initializers=list(operands.values()), opset_imports=opsets)
     try:
-        return Program(ir.Model(graph, ir_version=10), Backend(threads=1, optimize=False)).run({})
+        return Program(ir.Model(graph, ir_version=10), SessionSettings(threads=1, optimize=False)).run({})
     except RunError:
         if len(nodes) == 1:
             return {}

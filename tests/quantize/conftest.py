@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from quantize.cli import main
-from rewrites.program import Backend
+from rewrites.program import SessionSettings
 from tests.support import as_proto
 
 
@@ -71,11 +71,11 @@ def tensors_in_allocations_of_their_own(monkeypatch):
     """AddressSanitizer cannot see a kernel overrun a tensor that lies inside onnxruntime's arena."""
     if "asan" not in os.environ.get("LD_PRELOAD", ""):
         return
-    usual = Backend.options
+    usual = SessionSettings.options
 
-    def without_arena(backend):
-        options = usual(backend)
+    def without_arena(settings):
+        options = usual(settings)
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         return options
 
-    monkeypatch.setattr(Backend, "options", without_arena)
+    monkeypatch.setattr(SessionSettings, "options", without_arena)

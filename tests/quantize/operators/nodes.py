@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnx import helper
 
 import quantize
-from quantize.runtime.backend import native_backend
+from quantize.runtime.cpu.backend import CpuBackend
 from rewrites.program import Program
 from rewrites.signatures import SIGNATURES, complete_attributes
 
@@ -51,4 +51,4 @@ def run_unchecked(op_type, inputs, outputs=1, **attributes):
     """The kernel as someone meets it who registers the library: nothing in Python checks the node."""
     written = {each.name: each.value for each in complete_attributes(SIGNATURES[op_type], attributes)}
     model = ir.from_proto(node_model(op_type, inputs, outputs, **written))
-    return list(Program(model, native_backend(1)).run(feeds_of(inputs)).values())
+    return list(Program(model, CpuBackend(1).settings).run(feeds_of(inputs)).values())

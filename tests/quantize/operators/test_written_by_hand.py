@@ -8,7 +8,7 @@ from onnx import helper
 
 import quantize
 from quantize import QuantizeError, raw_ops
-from quantize.runtime.backend import KERNELS, native_backend
+from quantize.runtime.cpu.backend import CpuBackend
 from rewrites.program import Program, RunError
 from tests.quantize.operators.nodes import feeds_of, model_of, node_model, run_node
 from tests.support import assert_same_bits, normal, run_plain
@@ -106,10 +106,10 @@ def is_in_the_library(op_type):
     """A node without operands loads for no operator, but onnxruntime looks it up first."""
     model = ir.from_proto(model_of([ours(op_type, [], ["y"])], {}, ["y"]))
     with pytest.raises(RunError) as refusal:
-        Program(model, native_backend(1))
+        Program(model, CpuBackend(1).settings)
     return "not a registered function/op" not in str(refusal.value)
 
 
 def test_the_library_has_every_listed_kernel():
-    assert all(map(is_in_the_library, KERNELS))
+    assert all(map(is_in_the_library, CpuBackend().kernels))
     assert not is_in_the_library("NoSuchQuantize")

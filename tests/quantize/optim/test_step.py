@@ -2,10 +2,9 @@ import pytest
 
 import quantize
 from quantize.data import ImageOptions
-from quantize.optim import step
 from quantize.pipeline.job import Job
 from quantize.runtime.cpu import recompute
-from quantize.runtime.cpu.lowering import lowered
+from quantize.runtime.cpu.backend import CpuBackend
 from quantize.training.options import TrainOptions
 from tests.support import count_ops, images, small_cnn
 
@@ -20,13 +19,14 @@ def test_neither_quantizing_again_nor_the_number_of_threads_changes_a_bit(option
         quantize.create_training_graph(small_cnn(), weight_bits=3, **options), images(64)
     )
     usual = losses(graph, threads=1)
-    programs, open_program = [], step.open_program
+    programs, lowered = [], CpuBackend.lowered
 
-    def spy(model, *others):
-        programs.append(count_ops(lowered(model)))
-        return open_program(model, *others)
+    def spy(*arguments):
+        programs.append(count_ops(model := lowered(*arguments)))
+        return model
 
-    monkeypatch.setattr(step, "open_program", spy)
+    monkeypatch.setattr(CpuBackend, "lowered", spy)
     monkeypatch.setattr(recompute, "LEAST_SAVING_BYTES", 0)
     assert losses(graph, threads=3) == usual
-    assert programs[0]["After"] > 3 and programs[0]["Relu"] == 0 and usual[10] != usual[0]
+    (step,) = (counts for counts in programs if counts["AdamUpdate"])
+    assert step["After"] > 3 and step["Relu"] == 0 and usual[10] != usual[0]

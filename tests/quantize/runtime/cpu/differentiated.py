@@ -1,19 +1,15 @@
 """Runs a model and its gradients on the kernels, to hold them against the standard operators."""
 
 import collections
-import dataclasses
 
 import numpy as np
 
 import quantize
-from quantize.runtime.backend import native_backend, open_program
-from quantize.runtime.cpu.before_gradients import CheapenGradientsPass
-from quantize.runtime.cpu.fuse_gelu import FuseGeluPass
-from quantize.runtime.cpu.fused_rules import FUSED_RULES
+from quantize.runtime.backend import Backend
+from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.cpu.lowering import lowered
 from rewrites.autodiff import GradientBuilder, prepare_for_gradients
 from rewrites.editing import prune
-from rewrites.program import Backend
 from rewrites.values import find_values
 from tests.support import normal, parse
 
@@ -36,7 +32,7 @@ class Differentiated:
 
     def __init__(self, model, inputs):
         self._model, self._inputs = model, inputs
-        (y,) = open_program(quantize.load(model), Backend(threads=1)).run(inputs).values()
+        (y,) = Backend(threads=1).open(quantize.load(model)).run(inputs).values()
         self._feeds = inputs | {"dy": normal(77, *y.shape)}
         self._fused = self._build(fused=True)
         self.operators = collections.Counter(node.op_type for node in lowered(self._fused).graph)
@@ -44,10 +40,9 @@ class Differentiated:
     def _build(self, fused):
         model = prepare_for_gradients(quantize.load(self._model))
         if fused:
-            CheapenGradientsPass()(model)
-            FuseGeluPass(())(model)
+            CpuBackend().before_gradients(model, ())
         graph = model.graph
-        op = GradientBuilder(graph, "grad", overrides=FUSED_RULES if fused else None)
+        op = GradientBuilder(graph, "grad", overrides=CpuBackend().gradient_rules if fused else None)
         seeds = [(graph.outputs[0], op.input("dy", like=graph.outputs[0]))]
         gradients = op.backpropagate(list(graph), seeds, find_values(graph, list(self._inputs)))
         for name, gradient in zip(self._inputs, gradients, strict=True):
@@ -56,11 +51,11 @@ class Differentiated:
         return model
 
     def on_kernels(self, threads=1):
-        return open_program(self._fused, native_backend(threads)).run(self._feeds)
+        return CpuBackend(threads).open(self._fused).run(self._feeds)
 
     def on_standard_operators(self):
-        unlowered = dataclasses.replace(native_backend(1), optimize=False)
-        return open_program(self._build(fused=False), unlowered).run(self._feeds)
+        unlowered = CpuBackend(1, optimize=False)
+        return unlowered.open(self._build(fused=False)).run(self._feeds)
 
     def check(self, tolerance=5e-6):
         """The tolerance is relative to each result's largest number."""

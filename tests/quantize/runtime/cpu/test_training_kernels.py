@@ -2,10 +2,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from quantize.optim import optimizers
-from quantize.optim.optimizers import LearningRate, State, add_optimizer
+from quantize.optim.optimizers import LearningRate, add_optimizer
 from quantize.optim.settings import FitSettings
-from quantize.runtime.backend import native_backend, open_program
+from quantize.runtime.backend import Backend
+from quantize.runtime.state import State
 from rewrites.builder import Builder
 from tests.quantize.runtime.cpu.differentiated import Differentiated, model_of
 from tests.support import count_ops, normal
@@ -96,32 +96,29 @@ def test_a_constant_choice_is_dropped_unless_it_broadcasts(chosen, is_dropped):
     layer.check()
 
 
-def after_three_steps(rate, read_by_standard_operator):
+def after_three_steps(rate, read_by_standard_operator, backend):
     op = Builder(ir.Graph([], [], nodes=[], opset_imports={"": 18}, name="update"))
     w, state = op.initializer("w", normal(0, 5, 3, 21)), State()
     gradient = op.input("gradient", like=w)
     if read_by_standard_operator:
         op.output("seen", op.Neg(w))
     add_optimizer(
-        op, state, {w: gradient}, {"w": LearningRate(rate, True)}, FitSettings(steps=5, batch_size=1)
+        op, state, {w: gradient}, {"w": LearningRate(rate, True)}, FitSettings(steps=5, batch_size=1), backend
     )
     op.graph.outputs.extend(state.completion_flags)
-    model, store = ir.Model(op.graph, ir_version=10), state.store()
-    program = open_program(model, native_backend(1), [store], state.updates)
+    model, store = ir.Model(op.graph, ir_version=10), backend.allocate(state)
+    program = backend.open(model, [store], state.updates)
     for step in range(3):
         program.run({"gradient": normal(step, 5, 3, 21) * np.logspace(-9, 3, 21, dtype=np.float32)})
-    return store.snapshot(), state.in_place, count_ops(model)
+    return store.current, state.in_place, count_ops(model)
 
 
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("rate_shape", [(), (5, 1, 1), (3, 1), (1, 1, 21)], ids=str)
-def test_adam_in_one_kernel_and_in_place_only_if_nothing_else_reads(
-    rate_shape, shared, instruction_set, monkeypatch
-):
+def test_adam_in_one_kernel_and_in_place_only_if_nothing_else_reads(rate_shape, shared, instruction_set):
     rate = np.asarray(np.abs(normal(9, *rate_shape, scale=0.1)))
-    got, in_place, counts = after_three_steps(rate, shared)
-    monkeypatch.setattr(optimizers, "_suits_kernel", lambda *_: False)
-    wanted, _, standard_counts = after_three_steps(rate, shared)
+    got, in_place, counts = after_three_steps(rate, shared, CpuBackend(1))
+    wanted, _, standard_counts = after_three_steps(rate, shared, Backend(1))
     assert (counts["AdamUpdate"], standard_counts["AdamUpdate"], "w" in in_place) == (1, 0, not shared)
     for name, array in wanted.items():
         np.testing.assert_allclose(got[name], array, rtol=1e-4, atol=1e-6 if name == "w" else 0)
