@@ -21,7 +21,7 @@ from quantize.calibration.sweep import Sweep
 from quantize.graph.modes import float_model, leave_training
 from quantize.graph.quantizer import Quantizer
 from quantize.graph.record import editing_record
-from quantize.graph.roles import PADDING_MASK, real_positions
+from quantize.graph.roles import Roles, positions_in
 from quantize.operators.grid import NUMPY
 from quantize.runtime.ranks import Ranks
 from rewrites.builder import Builder
@@ -53,7 +53,8 @@ def correct_layers(
     layers = [layer for layer in correctable_layers(model.graph) if layer.weight in weights]
     layers = [layer for layer in layers if layer.bias is not None or changes_rounding(layer, reconstruct)]
     ranks, own = source.ranks, source.share()
-    masks = [{name: x for name, x in batch.inputs.items() if name == PADDING_MASK} for batch in own.batches()]
+    roles = Roles.of(model.graph)
+    masks = [roles.real_tokens(batch.inputs) for batch in own.batches()]
     batch_count = sum(ranks.gather(len(masks)))
     op, done = Builder(model.graph), []
     source.progress.start("Reconstructing" if reconstruct else "Correcting", len(layers))
@@ -95,7 +96,7 @@ def changes_rounding(layer: CorrectableLayer, reconstruct: bool) -> bool:
 
 def _gather(
     layer: CorrectableLayer,
-    batches: Iterable[tuple[Array, Array, dict[str, Array]]],
+    batches: Iterable[tuple[Array, Array, Array | None]],
     count: int,
     reconstruct: bool,
     rng: np.random.Generator,
@@ -121,7 +122,7 @@ def _gather(
     for exact, rounded, mask in batches:
         views = layer.windows(exact), layer.windows(rounded)
         positions = views[0].shape[: max(exact.ndim - 1, 1)]
-        real = None if layer.is_conv else real_positions(mask, exact)
+        real = None if layer.is_conv else positions_in(exact, mask)
         available = np.arange(math.prod(positions)) if real is None else np.flatnonzero(real)
         if available.size:
             picked = np.unravel_index(np.sort(rng.permutation(available)[:quota]), positions)

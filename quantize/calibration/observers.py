@@ -14,7 +14,7 @@ from quantize.graph.quantizer import DEFAULT_EMA_DECAY, Quantizer
 from quantize.operators.channels import Channels
 from rewrites.builder import Builder
 from rewrites.errors import QuantizeError
-from rewrites.values import Array
+from rewrites.values import Array, name_of
 
 Extremes = tuple[Array, Array]
 # For quantizers of an x that only Relu(x + y) reads, the y. Any x below -y gives 0, so no grid need reach there.
@@ -81,7 +81,8 @@ def _probe(
     model: ir.Model, quantizers: list[Quantizer], partners: Partners
 ) -> tuple[ir.Model, Builder, list[ir.Value]]:
     """The float model, with the tensor to measure for each quantizer."""
-    probe = float_model(model, original=False, outputs=[*(q.x for q in quantizers), *partners.values()])
+    measured = [*(q.x for q in quantizers), *partners.values()]
+    probe = float_model(model, original=False, outputs=list(map(name_of, measured)))
     op, outputs = Builder(probe.graph, "measure"), list(probe.graph.outputs)
     tensors = dict(zip(quantizers, outputs, strict=False))
     for quantizer, y in zip(partners, outputs[len(quantizers) :], strict=True):

@@ -16,7 +16,7 @@ from quantize.calibration.search import best_range_for_weight
 from quantize.calibration.source import Source
 from quantize.graph.modes import float_model
 from quantize.graph.quantizer import Quantizer
-from quantize.graph.roles import heads_of, real_positions
+from quantize.graph.roles import Roles
 from quantize.graph.weight_ranges import by_channel, full_range, quantized_weights
 from quantize.operators.channels import Channels
 from quantize.operators.grid import NUMPY
@@ -76,7 +76,8 @@ def _rounding_errors(quantizer: Quantizer, weight: Array, bits: int) -> Array:
 def _traces_by_channel(
     model: ir.Model, quantizers: list[Quantizer], source: Source
 ) -> dict[Quantizer, Array]:
-    heads = [head.logits for head in heads_of(model.graph)]
+    roles = Roles.of(model.graph)
+    heads = [head.logits for head in roles.heads]
     if not heads:
         raise QuantizeError(
             "the model has no float output, so no sensitivity; give each layer its width in a plan"
@@ -105,7 +106,9 @@ def _traces_by_channel(
         count = 0
         for batch in own.watched_batches("Probing sensitivity"):
             outputs = forward.run(batch.inputs).values()
-            signs = [_scaled_signs(rng, y, real_positions(batch.inputs, y), len(heads)) for y in outputs]
+            signs = [
+                _scaled_signs(rng, y, roles.real_positions(batch.inputs, y), len(heads)) for y in outputs
+            ]
             results = backward.run(
                 batch.inputs | {name_of(u): s for (_, u), s in zip(seeds, signs, strict=True)}
             )

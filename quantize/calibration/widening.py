@@ -8,11 +8,11 @@ import onnx_ir as ir
 from quantize.calibration.source import Source
 from quantize.graph.modes import leave_training, remove_rounding
 from quantize.graph.quantizer import Quantizer, quantizers_in
-from quantize.graph.roles import heads_of, real_positions
+from quantize.graph.roles import Roles
 from quantize.graph.switches import Switches
 from rewrites.builder import Builder
 from rewrites.editing import keep_outputs, replace_uses
-from rewrites.values import Array
+from rewrites.values import Array, find_values
 
 WIDENED_BITS = 16
 
@@ -31,7 +31,9 @@ class _ActivationAblation:
         graph, place = model.graph, {quantizer.node.name: index for index, quantizer in enumerate(candidates)}
         leave_training(graph)
         op = Builder(graph, "switch")
-        keep_outputs(graph, [op.output("head", head.value) for head in heads_of(graph)])
+        self._roles = Roles.of(graph)
+        scores = find_values(graph, [head.scores for head in self._roles.heads])
+        keep_outputs(graph, [op.output("head", value) for value in scores])
         self._switches = Switches(op, len(candidates))
         numbers = {q: place[q.node.name] for q in quantizers_in(graph) if q.node.name in place}
         remove_rounding(op, keep=numbers)
@@ -51,7 +53,7 @@ class _ActivationAblation:
         by_batch = []
         for batch in self._batches:
             outputs = self._program.run(batch.inputs | on).values()
-            masks = [real_positions(batch.inputs, y) for y in outputs]
+            masks = [self._roles.real_positions(batch.inputs, y) for y in outputs]
             by_batch.append(
                 [(y if m is None else y[m[..., 0]]).ravel() for y, m in zip(outputs, masks, strict=True)]
             )
@@ -72,7 +74,7 @@ def find_tensors_to_widen(
     model: ir.Model, candidates: Sequence[Quantizer], source: Source
 ) -> list[Quantizer]:
     """None, unless the result is poor and widening a tenth of the candidates at least quarters its noise."""
-    if not candidates or not heads_of(model.graph):
+    if not candidates or not Roles.of(model.graph).heads:
         return []
     ablation = _ActivationAblation(model, candidates, source)
     narrow = list(range(len(candidates)))

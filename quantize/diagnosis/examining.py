@@ -20,6 +20,7 @@ from quantize.diagnosis.observing import Observer
 from quantize.diagnosis.parts import Part, parts_of
 from quantize.diagnosis.rescaling import Rescaling
 from quantize.graph.dataflow import after_clamps
+from quantize.graph.roles import Roles
 from quantize.metrics.comparison import Noise, run_session
 from quantize.runtime.progress import Progress
 from rewrites.errors import QuantizeError, one_line
@@ -142,13 +143,14 @@ class _NoiseMeter:
 
     def __init__(self, reference: FloatModel, ablation: LayerAblation, batches: list[Batch]) -> None:
         self._names, self._ablation, self._batches = list(reference.results), ablation, batches
+        self._roles = Roles.of(reference.model.graph)
         self._exact = [self._outputs(batch) for batch in batches]
 
     def _outputs(self, batch: Batch) -> dict[str, Array]:
         return dict(zip(self._names, self._ablation.run(batch.inputs), strict=True))
 
     def _worst(self, outputs: Callable[[Batch], dict[str, Array]]) -> float:
-        noise = Noise()
+        noise = Noise(self._roles)
         for batch, exact in zip(self._batches, self._exact, strict=True):
             noise.add(batch, exact, outputs(batch))
         return noise.worst()

@@ -12,7 +12,7 @@ from onnx_ir.passes import common
 
 from quantize.diagnosis.unfusing import unfuse
 from quantize.graph.files import LOWEST_OPSET, open_model
-from quantize.graph.roles import heads_of
+from quantize.graph.roles import Roles
 from quantize.metrics.comparison import open_session
 from rewrites.builder import Builder
 from rewrites.editing import keep_outputs
@@ -49,7 +49,8 @@ def open_float(source: ModelSource) -> FloatModel:
     fold_constants(model, keep_qdq=True)
     _spell_clamps_as_clips(model.graph)
     op = Builder(model.graph, "result")
-    outputs = {head.name: op.output("result", head.value) for head in heads_of(model.graph)}
+    values = values_by_name(model.graph)
+    outputs = {head.name: op.output("result", values[head.scores]) for head in Roles.of(model.graph).heads}
     keep_outputs(model.graph, list(outputs.values()))
     return FloatModel(model, {name: node for name, value in outputs.items() if (node := value.producer())})
 

@@ -13,7 +13,7 @@ from quantize.diagnosis.parts import Part
 from quantize.diagnosis.rescaling import Rescaling
 from quantize.diagnosis.stored_tensors import ActivationRounding, stored_of
 from quantize.graph.dataflow import after_clamps
-from quantize.graph.roles import real_positions
+from quantize.graph.roles import Roles
 from quantize.metrics.comparison import Noise, run_session
 from quantize.runtime.backend import Backend
 from rewrites.editing import keep_outputs
@@ -60,7 +60,8 @@ class Observer:
     def __init__(
         self, model: ir.Model, file: QuantizedFile, parts: list[Part], rescaling: Rescaling, threads: int
     ) -> None:
-        self._rescaling, self._noise = rescaling, Noise()
+        self._rescaling, self._roles = rescaling, Roles.of(model.graph)
+        self._noise = Noise(self._roles)
         self._ends = {
             part: after_clamps(part.end) for part in parts if part.end.dtype is None or is_float(part.end)
         }
@@ -93,7 +94,7 @@ class Observer:
                 self._noise.add(batch, {part.name: wanted}, {part.name: theirs})
         for tensor, rounding, histogram in (each for grids in self._grids.values() for each in grids):
             values = exact[tensor] * factor_before(rounding, tensor, exact[tensor].shape, self._rescaling)
-            real = real_positions(batch.inputs, values)
+            real = self._roles.real_positions(batch.inputs, values)
             histogram.add(values if real is None else values[real[..., 0]][None], rounding)
 
     def sqnr_db(self) -> dict[str, float | None]:

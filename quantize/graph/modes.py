@@ -77,17 +77,17 @@ def remove_rounding(op: Builder, keep: Container[Quantizer] = ()) -> None:
 
 
 @collector_paused()
-def float_model(model: ir.Model, original: bool, outputs: list[ir.Value] | None = None) -> ir.Model:
+def float_model(model: ir.Model, original: bool, outputs: list[str] | None = None) -> ir.Model:
     """A copy that rounds nothing. `original` takes the weights from before any training.
 
-    It has the model's outputs, or else one for each of `outputs`, in that order.
+    It has the model's outputs, or else one for each tensor named in `outputs`, in that order.
     """
     copy = model.clone()
     graph = copy.graph
     op = Builder(graph, "float")
     if outputs is not None:
         state = set(graph.outputs).difference(model_outputs(graph))
-        probes = [op.output("probe", value) for value in find_values(graph, list(map(name_of, outputs)))]
+        probes = [op.output("probe", value) for value in find_values(graph, outputs)]
         graph.outputs.clear()
         graph.outputs.extend((*probes, *state))
     leave_training(graph)

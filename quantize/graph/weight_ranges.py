@@ -11,7 +11,7 @@ from quantize.operators.grid import NUMPY
 from quantize.operators.op_types import LAST_VALUE
 from quantize.runtime.backend import Backend
 from rewrites.errors import QuantizeError
-from rewrites.values import Array, array_of
+from rewrites.values import Array, array_of, name_of
 
 
 def quantized_weights(model: ir.Model) -> Iterator[tuple[Quantizer, Array]]:
@@ -19,7 +19,7 @@ def quantized_weights(model: ir.Model) -> Iterator[tuple[Quantizer, Array]]:
     quantizers = [q for q in quantizers_in(model.graph) if q.is_weight and not q.is_fixed]
     results: dict[ir.Value, Array] = {}
     if computed := [q.source for q in quantizers if not q.source.is_initializer()]:
-        constants = float_model(model, original=False, outputs=computed)
+        constants = float_model(model, original=False, outputs=list(map(name_of, computed)))
         constants.graph.inputs.clear()
         results = dict(zip(computed, Backend().open(constants).run({}).values(), strict=True))
     for quantizer in quantizers:

@@ -11,8 +11,9 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from quantize.data import Batch, Samples
+from quantize.graph.labels import LabelLayout
 from quantize.graph.record import model_outputs
-from quantize.graph.roles import Head, LabelLayout, heads_of, labelled_head, real_positions
+from quantize.graph.roles import Roles
 from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.progress import Progress
 from rewrites.editing import keep_outputs
@@ -63,15 +64,17 @@ def run_session(session: ort.InferenceSession, names: Iterable[str], batch: Batc
 class Noise:
     """Adds up, for each float tensor, its energy and that of its error. Padding does not count."""
 
-    def __init__(self) -> None:
+    def __init__(self, roles: Roles) -> None:
+        self._roles = roles
         self._energies: dict[str, Array] = {}
 
     def add(self, batch: Batch, wanted: Mapping[str, Array], got: Mapping[str, Array]) -> None:
         for name, exact in wanted.items():
             if exact.dtype.kind == "f" and name in got and got[name].shape == exact.shape:
-                self._energies[name] = self._energies.get(name, 0) + _signal_and_noise(
-                    batch, exact, got[name]
+                energies = _signal_and_noise(
+                    exact, got[name], self._roles.real_positions(batch.inputs, exact)
                 )
+                self._energies[name] = self._energies.get(name, 0) + energies
 
     def sqnr_db(self) -> dict[str, float | None]:
         """None where the error is not finite."""
@@ -132,7 +135,8 @@ def compare_models(
     sample_outputs: SampleOutputs | None = None,
 ) -> Comparison:
     """Compare the file, which may have a `session` already, with the float model, which is spent."""
-    head = labelled_head(heads_of(reference.graph), options.label_output)
+    roles = Roles.of(reference.graph)
+    head = roles.labelled_head(options.label_output)
     session, sample_outputs = (
         session or default_session(path, options.threads),
         sample_outputs or SampleOutputs(),
@@ -141,7 +145,7 @@ def compare_models(
     # A program uses the weights where they lie; a second default session would hold two more copies.
     program = CpuBackend(options.threads).open(reference)
     agreement, accuracies = _Share(), (_Share(), _Share())
-    noise, seen = Noise(), 0
+    noise, seen = Noise(roles), 0
     for batch in progress.over_batches(samples.batches(indices, _BATCH_SIZE), len(indices), "Comparing"):
         start = time.perf_counter()
         got = run_session(session, names, batch)
@@ -163,7 +167,7 @@ def compare_models(
         noise.add(batch, wanted, got)
         if head is None or head.name not in names or wanted[head.name].dtype.kind != "f":
             continue
-        pair, axis = (wanted[head.name], got[head.name]), _class_axis(head, wanted[head.name])
+        pair, axis = (wanted[head.name], got[head.name]), head.class_axis(wanted[head.name])
         if options.use_labels and batch.labels is not None:
             layout = LabelLayout.of(head, pair[0], batch.labels, samples.label_range)
             for share, scores in zip(accuracies, pair, strict=True):
@@ -188,14 +192,7 @@ def _comparable_outputs(graph: ir.Graph, session: ort.InferenceSession, path: Pa
     return names
 
 
-def _class_axis(head: Head, scores: Array) -> int | None:
-    """Without labels, only a Softmax or a row of scores per sample suggests classes."""
-    axis = head.axis if head.activation in ("Softmax", "LogSoftmax") else 1 if scores.ndim == 2 else None
-    return axis if axis is not None and scores.ndim > 1 and scores.shape[axis] > 1 else None
-
-
-def _signal_and_noise(batch: Batch, wanted: Array, got: Array) -> Array:
-    real = real_positions(batch.inputs, wanted)
+def _signal_and_noise(wanted: Array, got: Array, real: Array | None) -> Array:
     counted = np.isfinite(wanted) & (True if real is None else real)
     signal = wanted[counted].astype(np.float64)
     return np.array([np.square(signal).sum(), np.square(signal - got[counted]).sum()])

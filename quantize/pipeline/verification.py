@@ -15,6 +15,7 @@ from quantize.graph.eval_graph import make_eval_graph
 from quantize.graph.files import open_model
 from quantize.graph.modes import float_model
 from quantize.graph.quantizer import quantizers_in
+from quantize.graph.roles import Roles
 from quantize.metrics.comparison import (
     CompareOptions,
     Comparison,
@@ -54,7 +55,8 @@ class Measurement:
 class Verification:
     """Keeps the eval graph's outputs for the first few samples, and compares the export's with them."""
 
-    def __init__(self, measurement: Measurement) -> None:
+    def __init__(self, measurement: Measurement, roles: Roles) -> None:
+        self._roles = roles
         self._measurement, self._reference = measurement, measurement.reference
         self._batches = first_batches(self._reference.samples, measurement.indices)
         self._simulated: list[dict[str, Array]] = []
@@ -92,7 +94,7 @@ class Verification:
         return comparison
 
     def _distances(self, outputs: Iterable[dict[str, Array]]) -> dict[str, float]:
-        noise = Noise()
+        noise = Noise(self._roles)
         for batch, simulated, other in zip(self._batches, self._simulated, outputs, strict=True):
             noise.add(batch, simulated, other)
         return noise.relative()

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from quantize.exporting.stage import export_in_place
 from quantize.graph.files import finished
+from quantize.graph.roles import Roles
 from quantize.metrics.comparison import Comparison, default_session
 from quantize.pipeline.export_warnings import warn_if_far, warn_if_slow
 from quantize.pipeline.verification import Measurement, Verification
@@ -69,7 +70,7 @@ def export_checked(
     model that fails the checker or does not load is then returned with a warning.
     """
     is_timed = file is not None and target_of(graph.graph).conventions.runs_in_onnxruntime
-    verification = None if measurement is None else Verification(measurement)
+    verification = None if measurement is None else Verification(measurement, Roles.of(graph.graph))
     if verification is not None:
         verification.simulate(graph)
     export = Export(export_in_place(graph, format))

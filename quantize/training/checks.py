@@ -3,8 +3,9 @@
 import onnx_ir as ir
 
 from quantize.data import Batch, Samples
+from quantize.graph.labels import LabelLayout
 from quantize.graph.modes import float_model
-from quantize.graph.roles import LabelLayout, heads_of, labelled_head
+from quantize.graph.roles import Roles
 from quantize.optim.validation import Validator
 from quantize.runtime.backend import Backend
 from quantize.training.custom_loss import CustomObjective
@@ -17,10 +18,10 @@ from rewrites.program import RunError
 
 
 def check_labels(model: ir.Model, samples: Samples, label_output: str | None, backend: Backend) -> None:
-    head = labelled_head(heads_of(model.graph), label_output)
+    head = Roles.of(model.graph).labelled_head(label_output)
     if head is not None and samples.labelled:
         batch = next(samples.batches([0], 1))
-        probe = backend.open(float_model(model, original=False, outputs=[head.value]))
+        probe = backend.open(float_model(model, original=False, outputs=[head.scores]))
         (scores,) = probe.run(batch.inputs).values()
         assert batch.labels is not None
         LabelLayout.of(head, scores, batch.labels, samples.label_range)
@@ -30,7 +31,7 @@ def check_training(
     model: ir.Model, data: tuple[Samples, Samples | None], options: TrainOptions, backend: Backend
 ) -> None:
     samples, validation = data
-    labelled_head(heads_of(model.graph), options.label_output)
+    Roles.of(model.graph).labelled_head(options.label_output)
     frozen_variables(model, options.freeze)
     if options.teacher is not None:
         _check_teacher(model, _some_of(samples), options, backend)
@@ -51,7 +52,7 @@ def _some_of(samples: Samples) -> Batch:
 
 
 def _check_teacher(model: ir.Model, batch: Batch, options: TrainOptions, backend: Backend) -> None:
-    if not (heads := heads_of(model.graph)):
+    if not (heads := Roles.of(model.graph).heads):
         return
     own = Teacher(model, heads, backend).outputs(batch)
     try:

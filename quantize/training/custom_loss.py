@@ -7,7 +7,7 @@ import onnx_ir as ir
 from quantize.data import Batch, Samples
 from quantize.data.signature import LABELS
 from quantize.graph.files import open_model
-from quantize.graph.roles import heads_of
+from quantize.graph.roles import Roles
 from quantize.optim.objective import LossGraph
 from quantize.runtime.backend import Backend
 from quantize.training.objective import mean_of
@@ -32,12 +32,12 @@ class CustomObjective:
         loss = with_opset(open_model(options.loss_graph), model.opset_imports[""])
         self._loss = prepare_for_gradients(loss)
         self.opset = self._loss.opset_imports[""]
-        graph, heads = self._loss.graph, heads_of(model.graph)
+        graph, heads = self._loss.graph, Roles.of(model.graph).heads
         if len(graph.outputs) != 1 or not is_float(graph.outputs[0]):
             raise QuantizeError("the loss graph must have one output, a float; remove any others")
         self._inputs = {name_of(value): value for value in required_inputs(graph)}
         self._tensors = {name_of(value): name_of(value) for value in required_inputs(model.graph)}
-        self._tensors |= {head.name: name_of(head.value) for head in heads}
+        self._tensors |= {head.name: head.scores for head in heads}
         self._teacher_heads = [head for head in heads if _TEACHER + head.name in self._inputs]
         self._reads_labels = LABELS in self._inputs and LABELS not in self._tensors
         self.check(samples)

@@ -8,21 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.data import Batch, Samples
-from quantize.graph.roles import (
-    IGNORED_LABEL,
-    PADDING_MASK,
-    Head,
-    LabelLayout,
-    heads_of,
-    labelled_head,
-    real_positions,
-)
+from quantize.graph.labels import IGNORED_LABEL, LabelLayout
+from quantize.graph.roles import Head, Roles
 from quantize.optim.objective import LossGraph, Objective
 from quantize.runtime.backend import Backend
 from quantize.training.options import TrainedLoss, TrainOptions
-from quantize.training.teacher import MASK_MAGNITUDE, Teacher
+from quantize.training.teacher import Teacher
 from rewrites.builder import Builder
 from rewrites.errors import QuantizeError
+from rewrites.layers import MASK_MAGNITUDE
 from rewrites.values import Array, find_values, name_of
 
 _TINY = float(np.finfo(np.float32).tiny)
@@ -51,18 +45,19 @@ class BuiltInObjective:
             options.loss_for(samples.labelled) if options.loss_graph is None else "distill"
         )
         self.opset = model.opset_imports[""]
-        self._heads = heads_of(model.graph)
+        self._roles = Roles.of(model.graph)
+        self._heads = self._roles.heads
         if not self._heads:
             raise QuantizeError("the model has no float output to train against; calibrate it without steps")
         self.teacher = Teacher(model, self._heads, backend, options.teacher)
         outputs = [self.teacher.outputs(batch) for batch in probes]
         self._variances = [_variance([batch[i] for batch in outputs]) for i in range(len(self._heads))]
         self._padded = [
-            head.activation != "Sigmoid" and real_positions(probes[0].inputs, y) is not None
+            head.activation != "Sigmoid" and self._roles.real_positions(probes[0].inputs, y) is not None
             for head, y in zip(self._heads, outputs[0], strict=True)
         ]
         self._labelled: tuple[int, LabelLayout] | None = None
-        head = labelled_head(self._heads, options.label_output)
+        head = self._roles.labelled_head(options.label_output)
         if self.kind != "distill" and head is not None and probes[0].labels is not None:
             index = self._heads.index(head)
             layout = LabelLayout.of(head, outputs[0][index], probes[0].labels, samples.label_range)
@@ -72,7 +67,7 @@ class BuiltInObjective:
         """The objective that measures noise against signal, whatever the outputs mean."""
         plain = copy.copy(self)
         plain.kind, plain._labelled = "distill", None
-        plain._heads = [Head(head.name, head.value, head.value) for head in self._heads]
+        plain._heads = [Head(head.name, head.scores, head.scores) for head in self._heads]
         return plain
 
     def check(self, samples: Samples) -> None:
@@ -104,13 +99,14 @@ class BuiltInObjective:
         """Its samples, less the share of them that is padding or has no label."""
         shares = []
         if self.kind != "cross-entropy":
-            shares += [_share(batch.inputs[PADDING_MASK] != 0) if padded else 1.0 for padded in self._padded]
+            real = self._roles.real_tokens(batch.inputs)
+            shares += [_share(real) if padded and real is not None else 1.0 for padded in self._padded]
         if self._labelled is not None and batch.labels is not None:
             shares.append(_share(batch.labels != IGNORED_LABEL))
         return np.array([batch.count * share for share in shares])
 
     def add_loss(self, op: Builder) -> LossGraph:
-        logits = find_values(op.graph, [name_of(head.logits) for head in self._heads])
+        logits = find_values(op.graph, [head.logits for head in self._heads])
         logits = [z if z.dtype == ir.DataType.FLOAT else op.Cast(z, to=ir.DataType.FLOAT) for z in logits]
         terms, inputs = [], []
         if self.kind != "cross-entropy":

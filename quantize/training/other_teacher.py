@@ -7,7 +7,7 @@ import onnx_ir as ir
 from quantize.graph.files import LOWEST_OPSET, open_model
 from quantize.graph.modes import float_model
 from quantize.graph.record import Record, model_outputs
-from quantize.graph.roles import Head, heads_of
+from quantize.graph.roles import Head, Roles
 from rewrites.errors import QuantizeError
 from rewrites.loading import ModelSource
 from rewrites.passes.normalize import flatten
@@ -33,7 +33,7 @@ def other_teacher(source: ModelSource, model: ir.Model, heads: Sequence[Head]) -
     # A training graph is flat already, and teaches by its float weights.
     if Record.of(teacher.graph) == Record():
         teacher = flatten(teacher, LOWEST_OPSET)
-    values = {head.name: head.value for head in heads_of(teacher.graph)}
+    values = {head.name: head.scores for head in Roles.of(teacher.graph).heads}
     for head in heads:
         if head.name not in values:
             raise QuantizeError(f"the teacher has no scores behind the output '{head.name}'; {REMEDY}")

@@ -7,10 +7,11 @@ import onnx_ir as ir
 
 from quantize.data import Batch
 from quantize.graph.modes import float_model
-from quantize.graph.roles import Head, real_positions
+from quantize.graph.roles import Head, Roles
 from quantize.runtime.backend import Backend
 from quantize.training.other_teacher import other_teacher
 from quantize.training.teacher_cache import TeacherCache
+from rewrites.layers import MASK_MAGNITUDE
 from rewrites.loading import ModelSource
 from rewrites.program import RunError
 from rewrites.values import Array
@@ -18,8 +19,6 @@ from rewrites.values import Array
 CACHE_BYTES = 256 << 20
 # With these, the sizes of the outputs may depend on more than the sizes of the inputs.
 _SIZED_BY_CONTENT = ("Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Unique")
-# Larger numbers in an output are masks, not results.
-MASK_MAGNITUDE = 1e8
 
 
 class Teacher:
@@ -34,8 +33,9 @@ class Teacher:
         marks_padding: bool = True,
     ) -> None:
         self._heads, self._marks_padding = heads, marks_padding
+        self._roles = Roles.of(model.graph)
         if other is None:
-            teacher = float_model(model, original=True, outputs=[head.value for head in heads])
+            teacher = float_model(model, original=True, outputs=[head.scores for head in heads])
         else:
             teacher = other_teacher(other, model, heads)
         self._program = backend.open(teacher)
@@ -76,7 +76,7 @@ class Teacher:
     def _run(self, inputs: dict[str, Array]) -> list[Array]:
         outputs = [y.astype(np.float32, copy=False) for y in self._program.run(inputs).values()]
         for head, y in zip(self._heads, outputs, strict=True) if self._marks_padding else ():
-            if head.activation != "Sigmoid" and (real := real_positions(inputs, y)) is not None:
+            if head.activation != "Sigmoid" and (real := self._roles.real_positions(inputs, y)) is not None:
                 np.copyto(y, 0.0 if head.activation == "Softmax" else -np.inf, where=~real)
         return outputs
 

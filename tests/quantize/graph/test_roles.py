@@ -1,53 +1,31 @@
 import numpy as np
-import onnx_ir as ir
 import pytest
 
-from quantize import QuantizeError
-from quantize.graph.roles import Head, LabelLayout
+import quantize
+from quantize.graph.roles import Head, Roles
+from tests.support import parse
 
 
-def layout_of(scores, labels, activation=None):
-    head = Head("y", ir.Value(), ir.Value(), activation)
-    span = (labels.min(), labels.max()) if labels.dtype.kind == "i" else None
-    return head, LabelLayout.of(head, scores, labels, span)
+def roles_of(text):
+    return Roles.of(quantize.load(parse(text)).graph)
 
 
-@pytest.mark.parametrize(
-    ("shape", "axis"),
-    [((6, 4), 1), ((6, 4, 1, 1), 1), ((6, 7, 4), 2), ((6, 4, 4), 2), ((6, 4, 4, 4), 1), ((6, 5, 5, 3), 3)],
-)
-def test_the_class_axis_is_found(shape, axis):
-    scores = np.random.default_rng(0).standard_normal(shape)
-    labels = np.squeeze(scores.argmax(axis))
-    head, layout = layout_of(scores, labels)
-    assert layout.hits(head, scores, labels).tolist() == [True] * labels.size
-    np.testing.assert_array_equal(layout.dense(labels, shape), scores == scores.max(axis, keepdims=True))
+def test_heads_are_the_scores_behind_the_outputs():
+    roles = roles_of("""g (float[N, 4] x) => (int64[N, 1] best, float[N, 4] p, float[N, 4] y, int64[2] shape)
+        <float[N, 4] s> {
+        s = Neg (x) best = ArgMax <axis = 1> (s) z = Abs (x) p = Softmax <axis = 1> (z) y = Exp (x) shape = Shape (x)
+    }""")
+    assert roles.heads == [Head("best", "s", "s"), Head("p", "p", "z", "Softmax", 1), Head("y", "y", "y")]
+    assert (roles.labelled_head(None).name, roles.labelled_head("y").name) == ("best", "y")
+    with pytest.raises(quantize.QuantizeError, match="no float output 'shape'"):
+        roles.labelled_head("shape")
 
 
-def test_ignored_positions_count_for_nothing():
-    scores, labels = np.eye(3)[None], np.array([[0, -100, 1]])
-    head, layout = layout_of(scores, labels)
-    assert layout.hits(head, scores, labels).tolist() == [True, False]
-
-
-@pytest.mark.parametrize(
-    ("activation", "wanted"), [(None, [True, False, False]), ("Sigmoid", [True, True, False])]
-)
-def test_one_score_is_a_yes_or_no(activation, wanted):
-    scores, labels = np.array([[0.9], [0.2], [0.7]]), np.array([1, 0, 0])
-    head, layout = layout_of(scores, labels, activation)
-    assert layout.hits(head, scores, labels).tolist() == wanted
-
-
-@pytest.mark.parametrize(
-    ("labels", "cause"),
-    [
-        ([0, -1], "from -1"),
-        ([0, 3], "classes 0 to 2"),
-        ([[0, 1]] * 2, "do not fit"),
-        ([[0.5, 2.0, 0]] * 2, "0 to 1"),
-    ],
-)
-def test_labels_that_do_not_fit(labels, cause):
-    with pytest.raises(QuantizeError, match=cause):
-        layout_of(np.zeros((2, 3)), np.array(labels))
+@pytest.mark.parametrize(("name", "is_mask"), [("attention_mask", True), ("lengths", False)])
+def test_padding_is_known_only_for_a_vector_per_token(name, is_mask):
+    roles = roles_of(f"g (float[N, 3, 4] x, int64[N, 3] {name}) => (float[N, 3, 4] y) {{ y = Neg (x) }}")
+    inputs = {name: np.array([[1, 1, 0]])}
+    real = roles.real_positions(inputs, np.zeros((1, 3, 4)))
+    assert (None if real is None else real.tolist()) == ([[[True], [True], [False]]] if is_mask else None)
+    assert roles.real_positions(inputs, np.zeros((1, 3))) is None
+    assert roles.real_positions(inputs, np.zeros((1, 5, 4))) is None

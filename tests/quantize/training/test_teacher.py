@@ -3,7 +3,7 @@ import pytest
 
 import quantize
 from quantize.data import ImageOptions, open_samples
-from quantize.graph.roles import heads_of
+from quantize.graph.roles import Roles
 from quantize.runtime.cpu.backend import CpuBackend
 from quantize.training import teacher as module
 from rewrites.program import Program
@@ -18,7 +18,7 @@ def runs_to_teach(ending, batches, monkeypatch):
     model = parse(f"g (float[N, 4] x) => (float[A, B] y) {{ z = MatMul (x, w) {ending} }}", w=normal(1, 4, 4))
     graph = quantize.create_training_graph(model)
     samples = open_samples({"x": X}, required_inputs(graph.graph), ImageOptions())
-    teacher = module.Teacher(graph, heads_of(graph.graph), CpuBackend(1))
+    teacher = module.Teacher(graph, Roles.of(graph.graph).heads, CpuBackend(1))
     runs, run = [], Program.run
 
     def counted(program, feeds):

@@ -5,6 +5,7 @@ import pytest
 from quantize.optim.optimizers import LearningRate, add_optimizer
 from quantize.optim.settings import FitSettings
 from quantize.runtime.backend import Backend
+from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.state import State
 from rewrites.builder import Builder
 from tests.quantize.runtime.cpu.differentiated import Differentiated, model_of
