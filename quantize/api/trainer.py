@@ -47,7 +47,7 @@ class Trainer:
     @property
     def steps_taken(self) -> int:
         """Including those before the checkpoint that it resumed."""
-        return self._run.report.steps
+        return self._run.fit.state.step
 
     @property
     def done(self) -> bool:
@@ -57,7 +57,7 @@ class Trainer:
     @property
     def bytes_per_step(self) -> int:
         """The gradients and observed ranges that each rank hands to MPI in a step. 0 for one rank."""
-        return self._run.report.bytes_per_step
+        return self._run.fit.program.shared_bytes
 
     def __iter__(self) -> Iterator[StepResult]:
         while not self.done:
@@ -80,7 +80,7 @@ class Trainer:
         """The current state's loss on the held-out samples. It changes nothing, not even the best state."""
         with self._ranks.together():
             self._loop.require_whole_state()
-            return self._run.validation_loss()
+            return self._run.fit.validation_loss()
 
     def save_checkpoint(self) -> None:
         """Write the options' checkpoint now, whether it is due or not."""
@@ -100,7 +100,7 @@ class Trainer:
             model = open_model(self._run.model)
             report, state = self._run.outcome()
             if not best:
-                report.best_step, state = report.steps, self._run.current()
+                report.best_step, state = report.steps, self._run.fit.current()
             write_state(model, state)
             remember_training(model, report)
             return finished(model)

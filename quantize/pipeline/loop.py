@@ -30,24 +30,24 @@ class Loop:
         self.run = run
         self._writer, self._signals, self._ranks, self._progress = writer, signals, ranks, progress
         self._was_stopped = self._step_failed = False
-        self._log, done = None, run.report.steps
+        self._log, done = None, run.fit.state.step
         if run.options.log is not None and ranks.leads:
             self._log = Log(Path(run.options.log), done)
             if done == 0:
                 self._log.write(
-                    {"step": 0, "loss": None, "validation_loss": run.report.losses[0], "seconds": None}
+                    {"step": 0, "loss": None, "validation_loss": run.fit.state.losses[0], "seconds": None}
                 )
         progress.start("Training", run.options.steps)
         progress.advance(done)
 
     @property
     def is_over(self) -> bool:
-        return self._was_stopped or self.run.is_over
+        return self._was_stopped or self.run.fit.is_over
 
     def step(self, batch: Samples | None = None) -> StepResult:
         if self.is_over:
             raise QuantizeError(
-                f"training ended at step {self.run.report.steps}; ask for more steps to begin with"
+                f"training ended at step {self.run.fit.state.step}; ask for more steps to begin with"
             )
         if batch is not None:
             self.run.check(batch)

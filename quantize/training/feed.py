@@ -1,4 +1,4 @@
-"""The batches that this rank trains and judges on."""
+"""The batches that this rank trains and validates on."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,9 @@ from quantize.training.split import Split
 _PROBE_SAMPLES = 32
 
 
-class Feed:
+class SampleFeed:
+    """The `Feed` of a whole model's training."""
+
     def __init__(
         self, samples: Samples, validation: Samples | None, split: Split, options: TrainOptions, ranks: Ranks
     ) -> None:
@@ -23,6 +25,14 @@ class Feed:
         self._unit = len(next(samples.batches([0], 1)).places)
         self._order = split.batches(options.batch_size)
 
+    @property
+    def is_uniform(self) -> bool:
+        return self.samples.uniform
+
+    @property
+    def validation_size(self) -> int:
+        return len(self.split.validation)
+
     def probes(self) -> list[Batch]:
         """The same few samples on every rank."""
         return list(self._in_parts(self.samples, self.split.training[:_PROBE_SAMPLES].tolist()))
@@ -31,18 +41,18 @@ class Feed:
         for _ in range(steps):
             next(self._order)
 
-    def first(self) -> list[Batch]:
+    def example(self) -> list[Batch]:
         return self._parts(next(self.split.batches(self._batch_size)))
 
-    def following(self) -> list[Batch]:
+    def next_batch(self) -> list[Batch]:
         """This rank's share of the next batch, in parts."""
         return self._parts(next(self._order))
 
     def _parts(self, indices: list[int]) -> list[Batch]:
         return list(self.samples.batches(self._ranks.share_of(indices, self._unit), self._part_size))
 
-    def in_place_of_following(self, batch: Samples) -> list[Batch]:
-        """A caller's own batch. Its rows have no places, so the teacher remembers nothing of them."""
+    def in_place_of_next_batch(self, batch: Samples) -> list[Batch]:
+        """A caller's own batch. Its rows have no places, so the teacher does not cache them."""
         self.skip(1)
         return [replace(part, places=()) for part in batch.batches(range(len(batch)), self._part_size)]
 
@@ -50,7 +60,7 @@ class Feed:
         own = list(self._ranks.share_of(self.split.validation, self._unit))
         if self._validation is None:
             return self._in_parts(self.samples, own)
-        # Negative tables keep them apart from the training samples in the teacher's memory.
+        # Negative tables keep them apart from the training samples in the teacher's cache.
         return (
             replace(batch, places=tuple((~table, row) for table, row in batch.places))
             for batch in self._in_parts(self._validation, own)

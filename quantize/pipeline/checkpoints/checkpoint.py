@@ -3,21 +3,21 @@
 import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from quantize.calibration.options import CalibrationReport
+from quantize.optim.fit import FitState
 from quantize.pipeline.checkpoints import container
 from quantize.pipeline.checkpoints.fingerprint import Fingerprint, difference
 from quantize.pipeline.checkpoints.packing import PackedModel
 from quantize.training.run import Snapshot
 from rewrites.errors import QuantizeError
 from rewrites.saving import WriteError
+from rewrites.values import Array
 
 _LEAST_SECONDS_APART = 5.0
 # So much work lies between two saves that they take under 5% of the time.
 _WORK_PER_SAVING = 20
-# For each section of the file, the field of a `Snapshot` that it holds.
-_SECTIONS = {"variables": "variables", "best": "best", "split": "split", "taught": "teacher_outputs"}
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,7 @@ class Checkpoint:
                 )
             graph = PackedModel(arrays["graph"]["skeleton"], arrays.get("weights", {}), **facts["graph"])
             calibration = facts["calibration"] and CalibrationReport(**facts["calibration"])
-            if (training := facts["training"]) is not None:
-                losses = {int(step): loss for step, loss in training["losses"].items()}
-                sections = (arrays.get(section, {}) for section in _SECTIONS)
-                training = Snapshot(training["step"], training["best_step"], losses, *sections)
+            training = None if facts["training"] is None else _snapshot_from(facts["training"], arrays)
         except QuantizeError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -51,16 +48,18 @@ class Checkpoint:
         return cls(fingerprint, graph, calibration, training)
 
     def write(self, path: Path) -> None:
-        graph, state = self.graph, self.training
+        graph = self.graph
         facts = {
             "fingerprint": self.fingerprint,
             "graph": {"inputs": graph.inputs, "initializers": graph.initializers},
             "calibration": self.calibration and asdict(self.calibration),
-            "training": state and {"step": state.step, "best_step": state.best_step, "losses": state.losses},
+            "training": None,
         }
         arrays = {"graph": {"skeleton": graph.skeleton}, "weights": graph.weights}
-        if state is not None:
-            arrays |= {section: getattr(state, name) for section, name in _SECTIONS.items()}
+        if self.training is not None:
+            state = self.training.state
+            facts["training"] = {"step": state.step, "best_step": state.best_step, "losses": state.losses}
+            arrays |= _sections_of(self.training)
         try:
             container.write(path, facts, arrays)
         except WriteError as error:
@@ -68,6 +67,23 @@ class Checkpoint:
             raise QuantizeError(
                 f"cannot write the checkpoint '{path}' ({error.reason}); make room and run again{kept}"
             ) from None
+
+
+def _sections_of(snapshot: Snapshot) -> dict[str, dict[str, Array]]:
+    """Under the names that docs/formats.md gives them."""
+    return {
+        "variables": snapshot.variables,
+        "best": snapshot.state.best,
+        "split": {"training": snapshot.training, "judging": snapshot.validation},
+        "taught": snapshot.teacher_outputs,
+    }
+
+
+def _snapshot_from(facts: dict[str, Any], sections: dict[str, dict[str, Array]]) -> Snapshot:
+    losses = {int(step): loss for step, loss in facts["losses"].items()}
+    state = FitState(facts["step"], facts["best_step"], losses, sections.get("best", {}))
+    indices = sections["split"]["training"], sections["split"]["judging"]
+    return Snapshot(state, sections["variables"], *indices, sections.get("taught", {}))
 
 
 class CheckpointWriter:

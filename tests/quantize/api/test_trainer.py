@@ -295,3 +295,14 @@ def test_a_step_takes_what_a_data_loader_yields(batch):
     options = TrainOptions(np.int64(1), learning_rate=np.float64(0.1), seed=np.int32(1))
     one, other = (Trainer(linear_graph(), LABELLED, options, threads=1) for _ in range(2))
     assert one.step(batch).loss == other.step(LABELLED).loss
+
+
+def test_a_batch_that_fails_by_itself_is_not_taken_for_divergence():
+    """Its NaN arises inside the model, so the quantizer says what it would say of a diverged run."""
+    text = "g (float[N, 12] x) => (float[N, 6] y) { r = Sqrt (x) y = MatMul (r, w) }"
+    data = {"x": np.abs(vectors(16)["x"])}
+    graph = quantize.calibrate(quantize.create_training_graph(parse(text, w=normal(0, 12, 6))), data)
+    trainer = Trainer(graph, data, TrainOptions(3, 16))
+    with pytest.raises(QuantizeError, match="not finite") as failure:
+        trainer.step({"x": -data["x"]})
+    assert "diverged" not in str(failure.value)
