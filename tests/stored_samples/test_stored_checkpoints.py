@@ -11,6 +11,8 @@ from quantize.pipeline.checkpoints.container import FORMAT_VERSION
 
 SAMPLES = sorted(Path(__file__).parent.glob("checkpoint_v*.ckpt"))
 SETTINGS = {"weight_bits": 3, "calibrator": "mse", "steps": 12, "batch_size": 16, "validate_every": 2}
+# When this one was saved, the pattern picked every MatMul, and not only the node of that name.
+MORE_SETTINGS = {"checkpoint_v1_frozen": {"freeze": ["MatMul"]}}
 
 
 def test_the_current_version_has_a_sample():
@@ -21,6 +23,7 @@ def test_the_current_version_has_a_sample():
 def test_a_stored_checkpoint_goes_on_as_the_unbroken_run_did(path, tmp_path):
     recorded, results = np.load(path.with_suffix(".npz")), []
     options = SETTINGS | {"checkpoint": shutil.copy(path, tmp_path), "callbacks": [results.append]}
+    options |= MORE_SETTINGS.get(path.stem, {})
     quantize.quantize_model(path.with_suffix(".onnx"), {"x": recorded["x"]}, **options)
     assert [result.step for result in results] == [8, 9, 10, 11, 12]
     # Another processor may round a few weights the other way.
