@@ -60,7 +60,7 @@ def FakeQuantWithMinMaxArgs(
     narrow_range: bool = False,
     name: str | None = None,
 ) -> Array:
-    """Round to a grid over [min, max], which is first nudged to put 0 on it."""
+    """Fake-quantize to the range [min, max], which is first nudged so that 0 is exactly representable."""
     arrays = as_float32(inputs=inputs)
     return run_kernel(
         "FakeQuantWithMinMaxArgs", arrays, min=min, max=max, num_bits=num_bits, narrow_range=narrow_range
@@ -157,7 +157,7 @@ def QuantizeAndDequantizeV4(
     axis: int = -1,
     name: str | None = None,
 ) -> Array:
-    """Round to a grid without a zero point, over the given range or the input's own.
+    """Fake-quantize with a scale and no zero point, over the given range or the input's own.
 
     An `axis` of -1 means one range for the whole tensor, and not the last axis.
     """

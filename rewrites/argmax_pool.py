@@ -15,7 +15,7 @@ SPATIAL_AXES = (1, 2)
 
 _INDICES = (ir.DataType.INT64, ir.DataType.INT32)
 _REALS = (*FLOATS, *_INDICES, ir.DataType.INT16, ir.DataType.UINT16, ir.DataType.INT8, ir.DataType.UINT8)
-# The first in which ScatterElements can add.
+# Opset 16 is the first in which ScatterElements can add.
 _OPSET = 16
 
 
@@ -58,7 +58,7 @@ class Pool:
             )
 
     def pads_along(self, axis: int) -> tuple[int, ...]:
-        """Before and after, unless the padding is SAME."""
+        """The padding before and after this axis. It does not apply to SAME."""
         return self.explicit_paddings[2 * axis : 2 * axis + 2] or (0, 0)
 
     def outputs_for(self, x: ir.Value) -> list[ir.Value]:

@@ -33,7 +33,7 @@ class _Geometry:
         return self._op.along_axis(self._op.Mul(self.count_to(self.images), self.image_size), 0, 4)
 
     def cells_along(self, axis: int) -> ir.Value:
-        """[windows, taps]. A window that the edge cuts short repeats its last cell, which then cannot win."""
+        """The cells' indices, as [windows, taps]. A window cut short by the edge repeats its last cell."""
         op, pool, size, windows = self._op, self.pool, self.sizes[axis], self._windows[axis]
         length, stride = pool.ksize[axis], pool.strides[axis]
         pad: ir.Value | int = pool.pads_along(axis)[0]

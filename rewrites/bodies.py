@@ -96,7 +96,7 @@ def _function_for(node: ir.Node, overload: str, opset: int) -> ir.Function | Non
 
 
 class _BodyBuilder(Builder):
-    """Emits each computation once. Formulas that share a term, such as the scale, each ask for it."""
+    """A builder that emits each computation once, as several formulas may need one term, such as the scale."""
 
     def __init__(self, graph: ir.Graph) -> None:
         super().__init__(graph)

@@ -170,7 +170,7 @@ class Builder:
         return self.Unsqueeze(vector, list(range(1, trailing + 1))) if trailing else vector
 
     def require(self, condition: ir.Value, x: ir.Value, complaint: str) -> ir.Value:
-        """x, but the run fails unless every element of the condition holds.
+        """Return x, with a check that fails the run unless every element of the condition holds.
 
         ONNX has no assertion. An index out of range does fail, and the error quotes the node's name.
         """

@@ -1,4 +1,4 @@
-"""Keeps Python's cycle collector out of work that only builds."""
+"""Pauses Python's garbage collector while a graph is built."""
 
 import contextlib
 import gc
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Otherwise it walks the growing graph again and again, which takes a third of a rewrite's time."""
+    """Pause the collector, whose repeated walks of a growing graph would take a third of a rewrite's time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -10,7 +10,7 @@ from rewrites.values import copy_type, name_of
 
 
 def replace_uses(uses: Iterable[tuple[ir.Node, int]], new: ir.Value) -> None:
-    """List the uses before making `new` from the old value, and `new` will not read itself."""
+    """Let these uses read `new`. List them before making `new` from the old value, or it would read itself."""
     for reader, index in uses:
         reader.replace_input_with(index, new)
 

@@ -39,5 +39,5 @@ def first_few(names: list[str]) -> str:
 
 
 def quoted(names: list[str]) -> str:
-    """The first few, for a sentence."""
+    """The first few names in quotes, for use in a message."""
     return first_few([f"'{name}'" for name in names])

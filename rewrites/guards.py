@@ -23,7 +23,7 @@ def narrowed(op: Builder, x: ir.Value, like: ir.Value) -> ir.Value:
 
 
 def require_shape(op: Builder, x: ir.Value, shape: ir.Value, label: str) -> ir.Value:
-    """x, but the run fails unless it has this shape."""
+    """Return x, with a check that fails the run unless it has this shape."""
     actual = op.Shape(x)
     # Both lists are equally long whatever the ranks, and equal only if the shapes are.
     same = op.Equal(op.Concat(actual, [-1], shape, axis=0), op.Concat(shape, [-1], actual, axis=0))

@@ -12,10 +12,10 @@ from rewrites.values import Array, array_of, attribute, constant_tensor, input_o
 
 LINEAR_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 RECURRENT_OPS = ("LSTM", "GRU", "RNN")
-# Those in which `weights_of` may find a weight.
+# `weights_of` finds weights only in these operators.
 WEIGHTED_OPS = (*LINEAR_OPS, *RECURRENT_OPS, "Einsum", "Gather")
 BIAS = 2
-# A larger number is there to mask something, and was not learned.
+# A number at least this large is a mask value, and was not learned.
 MASK_MAGNITUDE = 1e8
 
 # A narrower table holds coordinates or coefficients rather than embeddings.
@@ -70,7 +70,7 @@ def is_parameter(value: ir.Value | None) -> bool:
 
 
 def is_learned(value: ir.Value | None) -> bool:
-    """A bias or a scale that holds no mask."""
+    """Whether the value is a float parameter, such as a bias or a scale, that holds no mask value."""
     return value is not None and is_parameter(value) and bool(np.abs(array_of(value)).max() < MASK_MAGNITUDE)
 
 
@@ -112,7 +112,7 @@ class MatrixLayout:
 
     @classmethod
     def of(cls, node: ir.Node, weight_shape: Sequence[int]) -> Self:
-        """For a convolution, for a Gemm or MatMul whose second input is a matrix, or for a table."""
+        """The layout for a convolution, for a Gemm or MatMul whose second input is a matrix, or for a table."""
         groups, (rows, columns, *kernel) = attribute(node, "group", 1), weight_shape
         grouped = groups, rows // groups, columns, math.prod(kernel)
         return cls(tuple(weight_shape), grouped, 1 if _channel_axis(node, 1, 2) == 0 else 2)
@@ -136,7 +136,7 @@ class MatrixLayout:
         return tuple(size if axis in (0, self.output_axis) else 1 for axis, size in enumerate(self.grouped))
 
     def as_matrices(self, weight: Array) -> Array:
-        """Of a contiguous array, this is a view."""
+        """The weight in the form of `shape`. The result is a view if the array is contiguous."""
         return weight.reshape(self.grouped).swapaxes(1, self.output_axis)
 
     def as_weight(self, matrices: Array) -> Array:
@@ -152,7 +152,7 @@ def is_depthwise(node: ir.Node, weight_shape: Sequence[int]) -> bool:
 
 
 def parameters_of(graph: ir.Graph) -> list[ir.Value]:
-    """The initializers that a model has learned. An epsilon, an exponent or a mask is none."""
+    """The initializers that a model has learned, which excludes epsilons, exponents and masks."""
     uses: dict[ir.Value, set[tuple[ir.Node, int]]] = {}
     for node in graph.all_nodes():
         for weight in weights_of(node):

@@ -46,7 +46,7 @@ def load_model(source: ModelSource) -> ir.Model:
 
 
 def _rename_twins_in_bodies(graph: ir.Graph) -> None:
-    """ONNX lets two bodies use one name; passes that look values up by name do not."""
+    """Make names unique across bodies. ONNX lets two bodies use one name, but passes look values up by name."""
     if not (bodies := list(graph.subgraphs())):
         return
     names, seen = Names(graph), set(values_by_name(graph))
@@ -67,7 +67,7 @@ def _clone(model: ir.Model) -> ir.Model:
     try:
         return model.clone()
     except (ValueError, RuntimeError):
-        # The cloner meets values in the order of the nodes, which a caller's edits may have left unsorted.
+        # Cloning needs sorted nodes, and a caller's edits may have left them unsorted.
         return _deserialize(ir.serde.serialize_model(model), "the model")
 
 

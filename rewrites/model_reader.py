@@ -1,7 +1,7 @@
 """Parses a model file with one copy of its weights in memory.
 
-Protobuf wants the whole file, makes a second copy, and hands out a third. So this walks the outer fields of
-the message, lets protobuf parse all but the weights' bytes, and reads those straight into arrays.
+Protobuf needs the whole file in memory, parses it into a second copy, and returns a third. So this walks
+the message's outer fields, lets protobuf parse all but the weights' bytes, and reads those into arrays.
 """
 
 from collections.abc import Iterator

@@ -20,8 +20,8 @@ class Flag:
 
     Attributes:
         group: The heading that it stands under. A command takes whole groups.
-        help: What it does. A default that says something is added to this.
-        metavar: Stands for its value, if not the letter for its type.
+        help: What it does. A meaningful default is appended to this.
+        metavar: The placeholder for its value, in place of the letter for its type.
     """
 
     group: str
@@ -30,7 +30,7 @@ class Flag:
 
 
 def options_among(kind: type[_Options], arguments: Mapping[str, Any]) -> _Options:
-    """Flags and keyword arguments are named after the fields of the options."""
+    """Build the options from those flags or keyword arguments that are named after their fields."""
     return kind(**{field.name: arguments[field.name] for field in fields(kind) if field.name in arguments})
 
 

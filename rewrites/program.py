@@ -53,7 +53,7 @@ class SessionSettings:
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = self.threads
-        # The pattern is a second block, beside the memory that the first run took: it doubles the peak.
+        # A memory pattern allocates a second block beside the first run's memory, which doubles the peak.
         options.enable_mem_pattern = False
         # Several sessions take turns on the same cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -108,9 +108,9 @@ class VariableStore:
 
 
 class Program:
-    """A session whose initializers or inputs are fed from the banks that hold their names.
+    """A session whose initializers or inputs are fed from the variable stores that hold their names.
 
-    `updates` maps variables of the first bank to the outputs that hold their next values. A run that fails
+    `updates` maps variables of the first store to the outputs that hold their next values. A run that fails
     changes none of them.
     """
 
@@ -175,7 +175,7 @@ class Program:
 
 
 def _aligned_copy(array: Array) -> Array:
-    """A vector that straddles two cache lines takes twice as long to load or store."""
+    """A copy that starts on a cache line. A vector that straddles two takes twice as long to load or store."""
     array = np.asarray(array)
     if array.nbytes <= _CACHE_LINE or array.dtype.hasobject:
         return np.array(array, order="C")

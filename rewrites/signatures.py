@@ -37,7 +37,7 @@ class OperatorSignature:
     optional_inputs: int = 0
     # A node may leave these last outputs out. The others are added where it does.
     optional_outputs: int = 0
-    # The lowest that its body needs.
+    # This is the lowest opset that the operator's body needs.
     opset: int = 13
     # Rewrites a form of the node that its kernel cannot have.
     lower: Callable[[ir.Node, Names], None] | None = None

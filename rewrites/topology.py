@@ -1,4 +1,4 @@
-"""Who reads what. Nothing here recurses along the graph, so its depth has no limit."""
+"""Which nodes read which values. Nothing here recurses along the graph, so its depth has no limit."""
 
 from collections.abc import Callable, Iterable, Iterator
 

@@ -1,4 +1,4 @@
-"""Small questions about values, with answers that are never optional by accident."""
+"""Small accessors for values and nodes, which return None only where their names or types say so."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def input_of(node: ir.Node, index: int) -> ir.Value:
 
 
 def producer_of(value: ir.Value) -> ir.Node:
-    """For a value that is known to be computed."""
+    """The node that computes a value which is known to have one."""
     node = value.producer()
     assert node is not None
     return node

@@ -26,12 +26,12 @@ class RoundedBias:
 
 
 def round_bias(op: Builder, bias: ir.Value, x: Quantizer, weight: Quantizer) -> ir.Value:
-    """The rounded bias. The weight's range gets the floor that keeps the bias's integers within int32."""
+    """Round the bias, and give the weight's range a floor that keeps the bias's integers within int32."""
     size = op.Abs(bias) if weight.axis is not None else op.reduce("ReduceMax", op.Abs(bias))
     least_range = op.Mul(
         op.Max(size, _SMALLEST_SCALE * _LARGEST_LEVEL), weight.grid.levels[1] / _LARGEST_LEVEL
     )
-    # This step's input scale may depend on the weight, if an earlier layer shares that. The stored one cannot.
+    # This step's input scale may depend on the weight, if an earlier layer shares it. The stored scale does not.
     floor = op.Div(least_range, x.scale(op, stored=True))
     weight.set_floor(floor if weight.floor is None else op.Max(weight.floor, floor))
     return round_to_scale(op, bias, op.Mul(x.scale(op), weight.scale(op)))

@@ -1,4 +1,4 @@
-"""A matrix with a range for each block of its inputs.
+"""Block-wise granularity: a matrix with a range for each block of its inputs.
 
 Standard nodes around a per-channel quantizer make each block one of its channels:
 
@@ -20,11 +20,13 @@ _MARK = "onnx_qat.blocks"
 
 
 def split_into_blocks(op: Builder, weight: ir.Value, channel_axis: int, size: int) -> ir.Value:
-    """A row for each block. Zeros fill up each channel's last one."""
+    """Reshape the weight to one row for each block. Each channel's last block is padded with zeros."""
     channels, inputs = _channels_and_inputs(weight, channel_axis)
     missing = -inputs % size
     rows = op.Transpose(weight, perm=[1, 0]) if channel_axis else weight
-    rows = op.Reshape(op.Pad(rows, [0, 0, 0, missing]) if missing else rows, [-1, size])
+    if missing:
+        rows = op.Pad(rows, [0, 0, 0, missing])
+    rows = op.Reshape(rows, [-1, size])
     rows.shape = ir.Shape([channels * (inputs + missing) // size, size])
     return rows
 
@@ -34,7 +36,8 @@ def join_blocks(op: Builder, quantizer: ir.Node, weight: ir.Value, channel_axis:
     quantizer.metadata_props[_MARK] = str(channel_axis)
     channels, inputs = _channels_and_inputs(weight, channel_axis)
     rows = op.Reshape(quantizer.outputs[0], [channels, -1])
-    rows = op.Slice(rows, [0], [inputs], [1]) if inputs % size else rows
+    if inputs % size:
+        rows = op.Slice(rows, [0], [inputs], [1])
     if channel_axis:
         op.Transpose(rows, perm=[1, 0])
 
@@ -50,9 +53,9 @@ def has_blocks(quantizer: ir.Node) -> bool:
 
 @dataclass(frozen=True)
 class Blocks:
-    """A view of those nodes. `Quantizer.blocks` gives it."""
+    """A view of the nodes around a block-wise quantizer, as `Quantizer.blocks` returns it."""
 
-    # An initializer, or what a live batch normalization computes from one.
+    # The weight is an initializer, or is computed from one by a live batch normalization.
     weight: ir.Value
     joined: ir.Value
     channel_axis: int
@@ -62,7 +65,7 @@ class Blocks:
 
     @classmethod
     def around(cls, quantizer: ir.Node, count: int) -> Self:
-        """For a quantizer that `has_blocks`, with that many ranges."""
+        """Find the nodes around a quantizer that `has_blocks` and has `count` ranges."""
         channel_axis = int(quantizer.metadata_props[_MARK])
         first, last = producer_of(input_of(quantizer, 0)), _reader(quantizer.outputs[0])
         size, channels = _constant(first, 1)[1], _constant(last, 1)[0]
@@ -85,7 +88,7 @@ class Blocks:
         return np.ascontiguousarray(matrix.T if self.channel_axis else matrix)
 
     def table(self, by_block: Array) -> Array:
-        """A number for each block, laid out as the weight is."""
+        """Arrange one number for each block as a matrix whose axes are in the weight's order."""
         table = by_block.reshape(self.channels, -1)
         return np.ascontiguousarray(table.T if self.channel_axis else table)
 

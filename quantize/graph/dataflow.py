@@ -14,7 +14,7 @@ KNOWN_RANGES = {"Sigmoid": (0.0, 1.0), "Softmax": (0.0, 1.0), "Tanh": (-1.0, 1.0
 MOVING_OPS = (
     *("DepthToSpace", "Expand", "Flatten", "Gather", "GlobalMaxPool", "Identity", "MaxPool", "Reshape"),
     *("Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-    # These two only in some of their forms.
+    # These two only move values in some of their forms.
     *("Pad", "Resize"),
 )
 
@@ -28,18 +28,26 @@ def only_moves_values(node: ir.Node | None) -> bool:
         return attribute(node, "mode", "nearest") == "nearest" and not extrapolates
     if is_op(node, "Pad"):
         filler = optional_input(node, 2)
-        return filler is None or ((given := constant_of(filler)) is not None and not given.any())
+        if filler is None:
+            return True
+        constant = constant_of(filler)
+        return constant is not None and not constant.any()
     return is_op(node, *MOVING_OPS)
 
 
 def data_inputs(node: ir.Node) -> list[ir.Value]:
-    """The inputs that an integer kernel for the node reads on grids of their own."""
-    count = 2 if is_op(node, "Add", "Sub", "Mul", "Div", "PRelu", "LayerNormalization") else 1
-    return [input_of(node, index) for index in range(len(node.inputs) if is_op(node, "Concat") else count)]
+    """The inputs that the node's integer kernel reads, each with its own scale and zero point."""
+    if is_op(node, "Concat"):
+        count = len(node.inputs)
+    elif is_op(node, "Add", "Sub", "Mul", "Div", "PRelu", "LayerNormalization"):
+        count = 2
+    else:
+        count = 1
+    return [input_of(node, index) for index in range(count)]
 
 
 def must_not_fuse(node: ir.Node) -> bool:
-    """An AveragePool that onnxruntime's integer kernel refuses, or computes otherwise than the float one."""
+    """Whether the node is an AveragePool that onnxruntime's integer kernel refuses or computes differently."""
     counts_overhang = attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
     return is_op(node, "AveragePool") and bool(counts_overhang or attribute(node, "dilations"))
 
@@ -72,7 +80,7 @@ def origin_of(value: ir.Value) -> ir.Node | None:
 
 
 def quantizer_behind(value: ir.Value) -> Quantizer | None:
-    """The quantizer on whose grid the value lies. A Relu keeps values there, as 0 is on every grid."""
+    """The quantizer that rounded the value, if any. A Relu keeps values rounded, as 0 is always exact."""
     while (node := origin_of(value)) is not None and is_op(node, "Relu"):
         value = input_of(node, 0)
     return Quantizer(node) if node is not None and is_quantizer(node) else None
@@ -95,7 +103,7 @@ def neighbours_of(value: ir.Value) -> list[ir.Node]:
 
 
 def readers_of_weight(value: ir.Value) -> list[ir.Node]:
-    """The layers that read it, some perhaps through a Transpose."""
+    """The nodes that read a weight, directly or through a Transpose."""
     direct = value.consumers()
     return [
         *direct,
@@ -109,7 +117,7 @@ def known_range(value: ir.Value) -> tuple[float, float] | None:
 
 
 def interface_of(graph: ir.Graph) -> set[ir.Value]:
-    """The model's own inputs and outputs, also in another shape, normalized, or as logits."""
+    """The model's inputs and outputs, and the tensors that are reshaped, normalized or logit forms of them."""
 
     def prepares_input(node: ir.Node) -> bool:
         with_constant = is_op(node, "Add", "Sub", "Mul", "Div") and any(
@@ -139,7 +147,7 @@ def attention_products(graph: ir.Graph) -> set[ir.Node]:
 
 
 def ends_of_residual_branches(graph: ir.Graph, excluded: Container[ir.Node]) -> Iterator[ir.Value]:
-    """For each Add of two activations, the input that a Conv makes for it alone. Of two such, the deeper one."""
+    """For each Add of two activations, the input from a Conv that nothing else reads; the deeper if both are."""
     depths = depths_in(graph)
 
     def comes_from_layer(x: ir.Value) -> bool:

@@ -22,8 +22,11 @@ def make_eval_graph(model: ir.Model, narrowest_range: float) -> None:
 def _widen_ranges(graph: ir.Graph, narrowest: float) -> None:
     for quantizer in quantizers_in(graph) if narrowest else ():
         low, high = quantizer.stored_range()
-        # With a margin, so that no rounding of the scale takes it back.
+        # The margin keeps the range wide enough after its scale is rounded to float32.
         width = np.float32(narrowest * 1.001)
-        if not quantizer.is_fixed and quantizer.has_seen_data and (narrow := high - low < width).any():
+        if quantizer.is_fixed or not quantizer.has_seen_data:
+            continue
+        narrow = high - low < width
+        if narrow.any():
             ends = (-width / 2, width / 2) if quantizer.grid.signed else (low, low + width)
             quantizer.set_range(np.where(narrow, ends[0], low), np.where(narrow, ends[1], high))

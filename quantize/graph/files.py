@@ -1,4 +1,4 @@
-"""Models on their way in and out of the public functions."""
+"""Loads the models that public functions take, and finishes and saves those that they return."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,7 @@ from rewrites.passes.opset import with_opset
 from rewrites.saving import save_model
 from rewrites.signatures import opset_for_bodies
 
-# The first opset with per-channel QuantizeLinear. Most function bodies are written for it and later ones.
+# Opset 13 is the first with per-channel QuantizeLinear. Most function bodies need it or a later one.
 LOWEST_OPSET = 13
 
 
@@ -33,7 +33,7 @@ def open_model(source: ModelSource) -> ir.Model:
 
 
 def finished(model: ir.Model) -> ir.Model:
-    """The model as callers get it: fit for `onnx.checker` and for any onnxruntime."""
+    """Attach the function bodies in place, so that `onnx.checker` and any onnxruntime accept the model."""
     attach_bodies(model)
     return model
 

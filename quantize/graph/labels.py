@@ -9,7 +9,7 @@ from quantize.graph.roles import Head
 from rewrites.errors import QuantizeError
 from rewrites.values import Array
 
-# PyTorch's mark for a position that has no label.
+# PyTorch uses this label for a position that has none.
 IGNORED_LABEL = -100
 
 
@@ -32,11 +32,9 @@ class LabelLayout:
                 raise QuantizeError(
                     f"labels run from {least} to {greatest}, but {about} takes 0 to 1; {remedy}"
                 )
-            axis = (
-                head.axis
-                if head.activation
-                else next((a for a in (1, -1) if _sums_to_one(labels, scores, a)), None)
-            )
+            axis: int | None = head.axis
+            if not head.activation:
+                axis = next((a for a in (1, -1) if _sums_to_one(labels, scores, a)), None)
             return cls(None if head.activation == "Sigmoid" else axis, indexed=False)
         axes = [head.axis] if head.has_classes else [-1, 1]
         # Square scores fit both ways: images have their classes first, and sequences last.
@@ -56,7 +54,7 @@ class LabelLayout:
         raise QuantizeError(f"labels of shape {list(labels.shape)} do not fit {about}; {remedy}")
 
     def dense(self, labels: Array, shape: tuple[int, ...]) -> Array:
-        """The labels as probabilities shaped like the scores. An ignored position has none."""
+        """The labels as probabilities shaped like the scores. An ignored position is all zeros."""
         if not self.indexed or self.axis is None:
             return labels.astype(np.float32).reshape(shape)
         axis = self.axis % len(shape)

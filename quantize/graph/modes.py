@@ -1,7 +1,7 @@
-"""One training graph holds three models: the one that trains, the one that ships and the float one.
+"""One training graph holds three models: the training model, the eval model and the float model.
 
-What only training needs sits in the first branch of marked Where nodes, so the other two are a matter of
-taking things away.
+What only training needs sits in the first branch of marked Where nodes, so the other two models are made
+by removing nodes.
 """
 
 from collections.abc import Callable, Container
@@ -22,7 +22,7 @@ _MARK = "onnx_qat.training_only"
 
 
 def in_training_only(op: Builder, condition: ir.Value, special: ir.Value, usual: ir.Value) -> ir.Value:
-    """`special` while the condition holds in training, and otherwise `usual`."""
+    """Select `special` while the condition holds in training, and `usual` otherwise."""
     node = op.node("Where", condition, special, usual)
     node.metadata_props[_MARK] = "1"
     return node.outputs[0]
@@ -46,7 +46,7 @@ def before_step(op: Builder, record: Record, step: int) -> ir.Value:
 
 
 def leave_training(graph: ir.Graph, still_observes: Callable[[Quantizer], bool] = lambda _: False) -> None:
-    """Make the graph stateless, in place, with frozen ranges but for those that it `still_observes`."""
+    """Make the graph stateless, in place. Ranges are frozen, except where `still_observes` is true."""
     op = Builder(graph)
     with editing_record(graph) as record:
         outputs = model_outputs(graph)
@@ -78,7 +78,7 @@ def remove_rounding(op: Builder, keep: Container[Quantizer] = ()) -> None:
 
 @collector_paused()
 def float_model(model: ir.Model, original: bool, outputs: list[str] | None = None) -> ir.Model:
-    """A copy that rounds nothing. `original` takes the weights from before any training.
+    """A copy without quantization. With `original`, it has the weights from before any training.
 
     It has the model's outputs, or else one for each tensor named in `outputs`, in that order.
     """

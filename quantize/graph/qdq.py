@@ -31,7 +31,7 @@ def level_type(node: ir.Node) -> ir.DataType:
 
 
 def float_format(dtype: ir.DataType) -> tuple[float, float, float]:
-    """The largest number, the smallest normal one, and the gap after 1."""
+    """The type's largest number, its smallest normal number, and its machine epsilon."""
     about = ml_dtypes.finfo(dtype.numpy())  # type: ignore[no-untyped-call]
     return float(about.max), float(about.smallest_normal), float(about.eps)
 
@@ -47,7 +47,7 @@ class QdqParameters:
 
     @classmethod
     def of(cls, node: ir.Node, read: Callable[[ir.Value | None], Array | None] = constant_of) -> Self | None:
-        """None unless `read` finds a scale and a zero point that fit each other."""
+        """The node's parameters. None unless `read` finds a scale and a zero point that fit each other."""
         given = optional_input(node, 2)
         scale, zero_point = read(optional_input(node, 1)), np.zeros(()) if given is None else read(given)
         if scale is None or zero_point is None or zero_point.size not in (1, scale.size):
@@ -62,12 +62,12 @@ class QdqParameters:
 
     @property
     def key(self) -> tuple[object, ...]:
-        """Equal for equal parameters."""
+        """A hashable value that is equal for equal parameters."""
         return self.dtype, self.scale.tobytes(), self.zero_point.tobytes(), self.axis, self.block_size
 
     @property
     def levels(self) -> tuple[int, int]:
-        """The lowest and the highest that the type holds."""
+        """The lowest and the highest level that the type holds."""
         if self.dtype.is_floating_point():
             largest = int(float_format(self.dtype)[0])
             return -largest, largest

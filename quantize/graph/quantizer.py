@@ -30,19 +30,20 @@ from rewrites.values import Array, array_of, assign, attribute, input_of, name_o
 
 DEFAULT_EMA_DECAY = 0.999
 
-# Node metadata: the prefix of the quantizer's variables; the initial range of one that was frozen before it saw
-# data; and marks on those that round a weight, and on those whose width nobody asked for.
+# These keys of node metadata hold, in order: the prefix of the quantizer's variables; the initial range of a
+# quantizer that was frozen before it saw data; a mark for weights; a mark for a bit width that calibration
+# may change; and the fields of `Imported`.
 _PREFIX_KEY = "onnx_qat.variables"
 _UNSET_KEY = "onnx_qat.unset"
 _WEIGHT_KEY = "onnx_qat.weight"
 _FREE_WIDTH_KEY = "onnx_qat.free_width"
 _IMPORTED_KEY = "onnx_qat.imported"
-# After this many time constants, an average has forgotten that it started from 0.
+# After this many time constants, a moving average's bias towards its initial 0 is negligible.
 _SETTLED = 20
 
 
 def variable_names(prefix: str) -> dict[int, str]:
-    """TensorFlow's names, by position among the node's inputs."""
+    """The variables' names, as in TensorFlow, by position among the node's inputs."""
     hidden = f"{prefix}/{prefix}"
     return {
         MIN: f"{prefix}/min",
@@ -56,15 +57,15 @@ def variable_names(prefix: str) -> dict[int, str]:
 
 @dataclass(frozen=True)
 class Imported:
-    """What a range cannot say about a grid that another tool made."""
+    """What a range alone cannot reproduce of another tool's scale and zero point."""
 
-    # From our levels to the file's: asymmetric grids count from 0 here, and may be signed there.
+    # Adding this to our levels gives the file's: asymmetric grids count from 0 here, and may be signed there.
     offset: int = 0
-    # Pairs of a channel and its scale, for the few scales that no float32 range gives to the last bit.
+    # Each pair is a channel and its scale, for the few scales that no float32 range reproduces exactly.
     scales: list[tuple[int, float]] = field(default_factory=list)
 
     def exact(self, scale: Array) -> Array:
-        """The scale, with the file's own wherever the range still stands for that."""
+        """The scale, with the file's exact value in each channel whose range has not changed since the import."""
         flat = scale.flatten()
         for channel, own in self.scales:
             if np.isclose(flat[channel], own, rtol=1e-6, atol=0):
@@ -95,12 +96,12 @@ class Quantizer:
 
     @property
     def source(self) -> ir.Value:
-        """The model's tensor that it rounds: `x`, or the matrix that `x` holds the blocks of."""
+        """The tensor that it quantizes: `x`, or the matrix whose blocks `x` holds."""
         return self.x if (blocks := self.blocks) is None else blocks.weight
 
     @property
     def result(self) -> ir.Value:
-        """What the readers of `source` get in its place."""
+        """The quantized tensor that the readers of `source` read instead."""
         return self.y if (blocks := self.blocks) is None else blocks.joined
 
     @property
@@ -203,7 +204,7 @@ class Quantizer:
                 assign(variables[step], np.float32(round(_SETTLED / attribute(self.node, "ema_weight"))))
 
     def scale(self, op: Builder, stored: bool = False) -> ir.Value:
-        """The scale of this step, or of the `stored` range, which depends on no other node."""
+        """This step's scale, or with `stored` the scale of the stored range, which depends on no other node."""
         if self.is_fixed:
             return op.constant(self.grid.scale(NUMPY, *self.stored_range()))
         if not stored:
@@ -286,7 +287,7 @@ def add_quantizer(
             per_channel=axis is not None,
             axis=-1 if axis is None else int(axis),
             is_training=mode is not None or bool(policy.is_training),
-            # The decay itself is too near 1 for float32 to keep its distance from 1 exactly.
+            # The node stores 1 - decay, because float32 would lose most digits of that difference in the decay itself.
             ema_weight=1.0 - float(policy.ema_decay) if policy.op_type == MOVING_AVG else None,
             **grid.attributes(),
         )

@@ -1,4 +1,4 @@
-"""What a training graph knows about itself, kept in the graph's `metadata_props`. docs/formats.md has the format."""
+"""A training graph's own metadata, kept in its `metadata_props`. docs/formats.md has the format."""
 
 import contextlib
 import json
@@ -26,12 +26,12 @@ LEARNED_RANGES = "learned_ranges"
 class Record:
     # For each variable that a run changes, the output that holds its next value.
     updates: dict[str, str] = field(default_factory=dict)
-    # Lists of initializers. GLOBAL_VARIABLES is the state that a Session carries.
+    # A collection is a list of initializers' names. GLOBAL_VARIABLES is the state that a Session carries.
     collections: dict[str, list[str]] = field(default_factory=dict)
     # For each initializer that training has changed, the one that keeps its value from the float model.
     originals: dict[str, str] = field(default_factory=dict)
-    # Set by the rewriter: its target, the reason for each node that it left in float, and the nodes outside
-    # its scope, which a later rewrite may still quantize.
+    # The rewriter sets these: its target, the reason for each node that it left in float, and the nodes
+    # outside its scope, which a later rewrite may still quantize.
     target: str | None = None
     left_float: dict[str, str] = field(default_factory=dict)
     out_of_scope: list[str] = field(default_factory=list)
@@ -63,7 +63,7 @@ class Record:
         self.collections.setdefault(collection, []).extend(variables)
 
     def keep_original(self, op: Builder, parameter: ir.Value) -> None:
-        """Call this before changing a parameter, so that the graph remains its own teacher."""
+        """Call before changing a parameter. It stores the float value, so the graph can serve as its own teacher."""
         if parameter.name not in self.originals:
             self.originals[name_of(parameter)] = name_of(
                 op.initializer(f"{parameter.name}/float", array_of(parameter))

@@ -14,7 +14,7 @@ from quantize.graph.quantizer import Quantizer, is_quantizer
 from rewrites.values import attribute, input_of, is_op
 
 POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
-# Whether a channel's factor passes these depends on their attributes, their shapes or their data.
+# Whether these commute with a per-channel factor depends on their attributes, their shapes or their data.
 _SOMETIMES_COMMUTING = (
     "Clip",
     "Flatten",
@@ -30,14 +30,14 @@ _SOMETIMES_COMMUTING = (
 
 @dataclass(eq=False)
 class Region:
-    # In the order of the graph.
+    # The tensors are in the order of the graph.
     tensors: list[ir.Value]
     # Whether only layers write into them and only layers read out of them, so that weights can undo a factor.
     is_closed: bool
 
 
 def commutes_with_scaling(node: ir.Node) -> bool:
-    """Whether scaling a channel of the node's inputs scales that channel of its output, a Clip's top aside."""
+    """Whether scaling an input channel scales that output channel, if a Clip's upper bound is ignored."""
     if is_quantizer(node):
         quantizer = Quantizer(node)
         return not quantizer.is_fixed and not quantizer.is_weight and quantizer.axis is None
@@ -51,7 +51,7 @@ def commutes_with_scaling(node: ir.Node) -> bool:
 
 
 def may_commute_with_scaling(node: ir.Node) -> bool:
-    """Whether some tool could have made sure that it does."""
+    """Whether the node commutes with scaling, or could with suitable attributes, shapes or data."""
     return commutes_with_scaling(node) or is_op(node, *_SOMETIMES_COMMUTING)
 
 
@@ -66,7 +66,10 @@ def regions_in(
     written: Collection[ir.Value],
     readers: Container[ir.Node],
 ) -> list[Region]:
-    """Layers can scale the `written` tensors, and the `readers` can take any factor on their first input."""
+    """Group the tensors that must share their per-channel factors.
+
+    Layers can scale the `written` tensors, and the `readers` can absorb any factor on their first input.
+    """
     passing = {node: scaled_inputs(node) for node in graph if commutes(node)}
     links: nx.Graph[ir.Value] = nx.Graph()
     links.add_edges_from((x, node.outputs[0]) for node, inputs in passing.items() for x in inputs)

@@ -1,4 +1,4 @@
-"""What a model's inputs and outputs mean. Calibration, metrics and losses all ask `Roles`."""
+"""What a model's inputs and outputs mean. Calibration, metrics and losses all get this from `Roles`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _PADDING_MASK = "attention_mask"
 class Head:
     """A float result of the model, by the names of its tensors."""
 
-    # The model's output, and the float tensor behind it. For the index from an ArgMax, that holds the scores.
+    # These name the model's output and the float tensor behind it, which for an ArgMax is its input.
     name: str
     scores: str
     # The scores before the output activation, which is Softmax, LogSoftmax, Sigmoid or none.
@@ -34,7 +34,7 @@ class Head:
         return self.activation in ("Softmax", "LogSoftmax")
 
     def class_axis(self, scores: Array) -> int | None:
-        """Without labels, only such an activation or a row of scores for each sample suggests classes."""
+        """The axis of classes, if any, inferred without labels from the activation or from a rank of 2."""
         if scores.ndim < 2 or not (self.has_classes or scores.ndim == 2):
             return None
         axis = self.axis if self.has_classes else 1
@@ -43,7 +43,7 @@ class Head:
 
 @dataclass(frozen=True)
 class Roles:
-    """It holds only names, so it also serves copies of the graph, and keeps no weights alive."""
+    """The roles of a graph's inputs and outputs. It holds only names, so it fits copies and keeps no weights alive."""
 
     # The input that marks real tokens, if there is one. All other inputs hold samples.
     padding_mask: str | None
@@ -56,7 +56,7 @@ class Roles:
         heads: dict[ir.Value, Head] = {}
         for output in model_outputs(graph):
             scores = _look_through(output, "ArgMax", "Cast", "Identity")
-            # Scores that are an output themselves go by that name, not by that of their ArgMax.
+            # Scores that are themselves an output take that output's name, not the name of their ArgMax.
             if (
                 is_float(scores)
                 and scores.producer() is not None
@@ -77,9 +77,9 @@ class Roles:
         return None if self.padding_mask is None else np.not_equal(inputs[self.padding_mask], 0)
 
     def real_positions(self, inputs: Mapping[str, Array], tensor: Array) -> Array | None:
-        """`real_tokens`, shaped to broadcast against a tensor. None unless that has a vector for each token.
+        """`real_tokens`, shaped to broadcast against a tensor. None unless the tensor has a vector for each token.
 
-        What a transformer computes for padding is never read, and is so sensitive that it would hide the rest.
+        A transformer's results for padding are never read, and their large errors would hide all others.
         """
         return positions_in(tensor, self.real_tokens(inputs))
 

@@ -1,4 +1,4 @@
-"""Roundings that can be switched on and off between runs, so that one session serves a whole ablation."""
+"""Quantizers that can be switched on and off between runs, so that one session serves a whole ablation."""
 
 from collections.abc import Callable, Collection
 
@@ -17,7 +17,7 @@ class Switches:
         self._input = op.input("switches", like=ir.val("", ir.DataType.BOOL, [count]))
 
     def choose(self, number: int, exact: ir.Value, rounded: Callable[[Builder], ir.Value]) -> ir.Value:
-        """What `rounded` computes while that switch is on, and else `exact`. Its nodes run only while it is on."""
+        """Select the result of `rounded` while that switch is on, and else `exact`. Only the chosen branch runs."""
         op = self._op
         on, off = op.body("rounded"), op.body("exact")
         on.output("y", rounded(on))
@@ -25,5 +25,5 @@ class Switches:
         return op.If(op.Gather(self._input, number), then_branch=on.graph, else_branch=off.graph)
 
     def feed(self, on: Collection[int]) -> dict[str, Array]:
-        """The input that turns these on and all others off."""
+        """The feed that turns these switches on and all others off."""
         return {name_of(self._input): np.isin(np.arange(self._count), list(on))}

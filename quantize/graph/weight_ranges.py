@@ -1,4 +1,4 @@
-"""The weights that quantizers see, and their ranges."""
+"""The weights that quantizers read, and their ranges."""
 
 from collections.abc import Iterator
 
@@ -46,7 +46,7 @@ def full_range(quantizer: Quantizer, weight: Array) -> tuple[Array, Array]:
 
 
 def refresh_weight_ranges(model: ir.Model) -> None:
-    """Store the range of each observed weight. A run stores it before the optimizer moves the weight."""
+    """Store the current range of each observed weight. The range from a training step predates its update."""
     for quantizer, weight in quantized_weights(model):
         if quantizer.is_observed and quantizer.node.op_type == LAST_VALUE:
             quantizer.set_range(*full_range(quantizer, weight))

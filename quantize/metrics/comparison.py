@@ -22,7 +22,7 @@ from rewrites.program import CPU_PROVIDERS, SessionSettings, explained
 from rewrites.values import Array, name_of, required_inputs
 
 _BATCH_SIZE = 8
-# Stands for no error at all, as JSON has no infinity.
+# This value stands for zero error, as JSON has no infinity.
 BEST_SQNR_DB = 200.0
 
 
@@ -34,7 +34,7 @@ class Comparison:
     # Each model's share of right predictions, if the data has labels.
     float_accuracy: float | None = None
     accuracy: float | None = None
-    # Signal to noise by float output. None where the quantized output is not finite.
+    # The signal-to-quantization-noise ratio of each float output is None where the error is not finite.
     sqnr_db: dict[str, float | None] = field(default_factory=dict)
 
 
@@ -77,11 +77,11 @@ class Noise:
                 self._energies[name] = self._energies.get(name, 0) + energies
 
     def sqnr_db(self) -> dict[str, float | None]:
-        """None where the error is not finite."""
+        """Each tensor's signal-to-quantization-noise ratio in decibels. None where the error is not finite."""
         return {name: _decibels(*energy) for name, energy in self._energies.items()}
 
     def relative(self) -> dict[str, float]:
-        """The error's energy over the tensor's."""
+        """For each tensor, the energy of its error divided by its own energy."""
         return {
             name: 10 ** (-(-BEST_SQNR_DB if db is None else db) / 10) for name, db in self.sqnr_db().items()
         }
@@ -92,18 +92,18 @@ class Noise:
 
 @dataclass
 class SampleOutputs:
-    """What a comparison sees on its way, so that verifying a file needs no runs of its own."""
+    """Outputs and timings from a comparison, kept so that verifying a file needs no runs of its own."""
 
     # Both models' outputs for the `first_batches`.
     wanted: list[dict[str, Array]] = field(default_factory=list)
     got: list[dict[str, Array]] = field(default_factory=list)
-    # The least time for a sample. It is no fair race, as the float model has no default session.
+    # These are the shortest times for a sample. They compare only roughly: the float model has no default session.
     float_seconds: float = math.inf
     seconds: float = math.inf
 
 
 def first_batches(samples: Samples, indices: list[int]) -> list[Batch]:
-    """Those that a comparison starts with, until they hold a few samples."""
+    """The batches that a comparison starts with: just enough to hold `_BATCH_SIZE` samples."""
     batches: list[Batch] = []
     for batch in samples.batches(indices, _BATCH_SIZE):
         batches.append(batch)
@@ -134,15 +134,13 @@ def compare_models(
     session: ort.InferenceSession | None = None,
     sample_outputs: SampleOutputs | None = None,
 ) -> Comparison:
-    """Compare the file, which may have a `session` already, with the float model, which is spent."""
+    """Compare the file with the float model, which is modified in place. `session` is the file's, if it is open."""
     roles = Roles.of(reference.graph)
     head = roles.labelled_head(options.label_output)
-    session, sample_outputs = (
-        session or default_session(path, options.threads),
-        sample_outputs or SampleOutputs(),
-    )
+    session = session or default_session(path, options.threads)
+    sample_outputs = sample_outputs or SampleOutputs()
     names = _comparable_outputs(reference.graph, session, path)
-    # A program uses the weights where they lie; a second default session would hold two more copies.
+    # A `Program` reads the weights without copying them; a second default session would hold two more copies.
     program = CpuBackend(options.threads).open(reference)
     agreement, accuracies = _Share(), (_Share(), _Share())
     noise, seen = Noise(roles), 0

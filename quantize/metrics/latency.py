@@ -1,4 +1,4 @@
-"""Times two sessions in turns, so that both meet the same noise."""
+"""Times two sessions alternately, so that load on the machine affects both alike."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ _FEWEST_TURNS, _MOST_TURNS, _ENOUGH_SECONDS = 5, 50, 0.5
 
 @dataclass(frozen=True)
 class Latency:
-    """Each model's fastest run: noise only ever adds time."""
+    """The time of each model's fastest run, which noise affects least as it only adds time."""
 
     batch_size: int
     float_ms: float
@@ -31,7 +31,7 @@ def time_in_turns(
     batch: Batch,
     clock: Callable[[], float] = time.perf_counter,
 ) -> Iterator[Latency]:
-    """The standings after each turn."""
+    """Run the two sessions alternately, and yield the fastest times so far after each pair of runs."""
 
     def seconds(session: ort.InferenceSession) -> float:
         names = [each.name for each in session.get_outputs()]

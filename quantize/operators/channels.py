@@ -29,7 +29,7 @@ class Channels:
         if self.axis is not None and rank is not None and not -rank <= self.axis < rank:
             raise QuantizeError(f"the input has {rank} axes, so no axis {self.axis}; quantize it per tensor")
 
-    def spread(self, op: Builder, per_channel: ir.Value) -> ir.Value:
+    def broadcast(self, op: Builder, per_channel: ir.Value) -> ir.Value:
         """Reshape a range so that it broadcasts against x."""
         if self.axis is None:
             return per_channel
@@ -45,7 +45,7 @@ class Channels:
             return op.reduce(reduction, elements)
         rows = op.Flatten(op.Unsqueeze(elements, [-1]), axis=self.axis if self.axis < 0 else self.axis + 1)
         count = self.range_shape(op)
-        # Reshape could not work out its -1 beside a count of 0.
+        # Reshape cannot infer its -1 if the other size is 0.
         table = op.Reshape(op.reduce(reduction, rows, [1]), op.Concat([-1], op.Max(count, 1), axis=0))
         return op.Slice(op.reduce(reduction, table, [0]), [0], count)
 
@@ -53,5 +53,5 @@ class Channels:
         return op.constant([]) if self.axis is None else op.Gather(op.Shape(self.x), [self.axis])
 
     def checked(self, op: Builder, variable: ir.Value) -> ir.Value:
-        """The variable, but the run fails if it is not shaped as a range of x."""
+        """Return the variable, with a check that fails the run unless it is shaped as a range of x."""
         return require_shape(op, variable, self.range_shape(op), "the range")

@@ -29,7 +29,7 @@ def check_fixed_range(node: ir.Node, grid: Grid) -> None:
 
 
 def usable_range(op: Builder, grid: Grid, low: ir.Value, high: ir.Value) -> ir.Value:
-    """`low`, but the run fails if the range gives no grid."""
+    """Return `low`, with a check that fails the run if the range gives no usable scale."""
     scale = grid.measured_scale(op, low, high)
     usable = op.And(is_finite(op, scale), op.LessOrEqual(low, high))
     if grid.rounding == "tensorflow":
@@ -45,7 +45,7 @@ def fake_quantize(
 ) -> ir.Value:
     low = usable_range(op, grid, low, high)
     y: ir.Value = grid.fake_quantize(
-        op, channels.x, channels.spread(op, low), channels.spread(op, high), multiply
+        op, channels.x, channels.broadcast(op, low), channels.broadcast(op, high), multiply
     )
     return y
 
@@ -53,16 +53,16 @@ def fake_quantize(
 def slopes(
     op: Builder, grid: Grid, channels: Channels, low: ir.Value, high: ir.Value
 ) -> tuple[ir.Value, ir.Value, ir.Value]:
-    """What stands for dy/dx, dy/dmin and dy/dmax at each element."""
+    """The straight-through estimates of dy/dx, dy/dmin and dy/dmax at each element."""
     low = usable_range(op, grid, low, high)
     rule = _tensorflow_slopes if grid.rounding == "tensorflow" else _learned_step_slopes
-    return rule(op, grid, channels.x, channels.spread(op, low), channels.spread(op, high))
+    return rule(op, grid, channels.x, channels.broadcast(op, low), channels.broadcast(op, high))
 
 
 def fake_quantize_gradient(
     op: Builder, grid: Grid, channels: Channels, dy: ir.Value, low: ir.Value, high: ir.Value
 ) -> list[ir.Value]:
-    """dx, dmin and dmax."""
+    """The gradients dx, dmin and dmax."""
     dy = require_shape(op, dy, op.Shape(channels.x), "the gradient")
     of_x, *of_ends = slopes(op, grid, channels, low, high)
     sums = [channels.gather(op, "ReduceSum", op.Mul(dy, slope)) for slope in of_ends]
@@ -79,18 +79,18 @@ def transposed_range_gradient(
     high: ir.Value,
     ddends: Sequence[ir.Value | None],
 ) -> list[ir.Value]:
-    """What the gradients of dmin and dmax each add to that of dy."""
+    """The terms that the gradients of dmin and dmax add to the gradient of dy."""
     if all(ddend is None for ddend in ddends):
         return []
     return [
-        op.Mul(channels.spread(op, _unless_empty(op, grid, low, high, ddend)), slope)
+        op.Mul(channels.broadcast(op, _unless_empty(op, grid, low, high, ddend)), slope)
         for ddend, slope in zip(ddends, slopes(op, grid, channels, low, high)[1:], strict=False)
         if ddend is not None
     ]
 
 
 def _unless_empty(op: Builder, grid: Grid, low: ir.Value, high: ir.Value, per_channel: ir.Value) -> ir.Value:
-    """A range of no width has no gradient."""
+    """Zero the gradient of each channel whose range has no width."""
     return op.Where(op.Less(grid.measured_scale(op, low, high), SMALLEST_NORMAL), 0.0, per_channel)
 
 
@@ -110,7 +110,7 @@ def _tensorflow_slopes(
 def _learned_step_slopes(
     op: Builder, grid: Grid, x: ir.Value, low: ir.Value, high: ir.Value
 ) -> tuple[ir.Value, ir.Value, ir.Value]:
-    """y = (q - z) * s, where every rounding, that of z included, counts as the identity."""
+    """The slopes of y = (q - z) * s, where every rounding, that of z included, counts as the identity."""
     scale = grid.scale(op, low, high)
     steps = op.Div(x, scale)
     rounded = grid.nearest(op, steps)

@@ -48,7 +48,7 @@ def clamp(op: Ops, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 
 class Nudged(NamedTuple):
-    """TensorFlow's range after it was moved to put 0 on the grid."""
+    """TensorFlow's range after it was shifted so that 0 is exactly representable."""
 
     low: Tensor
     high: Tensor
@@ -57,7 +57,10 @@ class Nudged(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
-    """The integer levels, and how a range and then a number map to them."""
+    """A grid is the set of levels that a quantizer rounds to: their bit width, their sign and the rounding mode.
+
+    It holds no scale or zero point. Its methods compute those from a range, and map numbers to levels.
+    """
 
     num_bits: int = 8
     narrow_range: bool = False
@@ -69,11 +72,7 @@ class Grid:
             raise QuantizeError(f"num_bits is {self.num_bits!r}; pass a whole number from 2 to 16")
         if self.rounding not in get_args(RoundingMode):
             raise QuantizeError(f"rounding is {self.rounding!r}; pass 'tensorflow', 'onnx' or 'float8e4m3fn'")
-        if self.is_float8 and (self.num_bits, bool(self.narrow_range), bool(self.symmetric)) != (
-            8,
-            True,
-            True,
-        ):
+        if self.is_float8 and not (self.num_bits == 8 and self.narrow_range and self.symmetric):
             raise QuantizeError(
                 "float8 has 8 bits and is balanced; pass num_bits=8, narrow_range and symmetric"
             )
@@ -158,7 +157,7 @@ class Grid:
         return Nudged(op.Mul(first, scale), op.Mul(last, scale), op.Equal(low, high))
 
     def count_steps(self, op: Ops, x: Tensor, low: Tensor, high: Tensor, multiply: bool) -> Tensor:
-        """x's level less the zero point. TensorFlow `multiply`s by the inverse scale in some of its kernels."""
+        """x's level minus the zero point. `multiply` uses the inverse scale, as some of TensorFlow's kernels do."""
         scale = self.scale(op, low, high)
         if self.rounding != "tensorflow":
             zero_point = self.zero_point(op, low, scale)
@@ -174,7 +173,7 @@ class Grid:
         return op.Where(nudged.is_empty, 0.0, op.Floor(op.Add(op.Sub(steps, zero_point), 0.5)))
 
     def fake_quantize(self, op: Ops, x: Tensor, low: Tensor, high: Tensor, multiply: bool = False) -> Tensor:
-        """x fake-quantized. The range must broadcast against x."""
+        """Quantize and dequantize x. The range must broadcast against x."""
         return op.Mul(self.count_steps(op, x, low, high, multiply), self.scale(op, low, high))
 
     def check_range(self, low: npt.ArrayLike, high: npt.ArrayLike, label: str) -> None:

@@ -29,8 +29,9 @@ def _family(node: ir.Node) -> str:
 
 
 def _operands(node: ir.Node) -> list[ir.Value]:
-    """x, and unless they are attributes, min and max."""
-    return [input_of(node, index) for index in range(node.op_type in GRADIENTS, len(node.inputs))]
+    """The input x, followed by min and max unless they are attributes."""
+    first = 1 if node.op_type in GRADIENTS else 0
+    return [input_of(node, index) for index in range(first, len(node.inputs))]
 
 
 def _grid(node: ir.Node) -> Grid:

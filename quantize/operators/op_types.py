@@ -2,7 +2,7 @@
 
 FIXED, LAST_VALUE, MOVING_AVG = "FixedQuantize", "LastValueQuantize", "MovingAvgQuantize"
 QUANTIZER_GRAD = "FakeQuantizeGrad"
-# Those that keep their range in variables.
+# These quantizers keep their range in variables.
 VARIABLE_QUANTIZERS = (LAST_VALUE, MOVING_AVG)
 QUANTIZERS = (FIXED, *VARIABLE_QUANTIZERS)
 
@@ -12,5 +12,5 @@ MIN_MAX_PER_CHANNEL = "FakeQuantWithMinMaxVarsPerChannel"
 MIN_MAX_OPS = (MIN_MAX_ARGS, MIN_MAX_VARS, MIN_MAX_PER_CHANNEL)
 SCALED, SCALED_GRAD = "QuantizeAndDequantizeV4", "QuantizeAndDequantizeV4Grad"
 
-# All that round their input.
+# All of these operators round their input.
 FAKE_QUANTIZERS = (*QUANTIZERS, *MIN_MAX_OPS, SCALED)

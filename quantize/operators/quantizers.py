@@ -20,7 +20,7 @@ from rewrites.builder import DOMAIN, Builder
 from rewrites.guards import is_finite, require_shape
 from rewrites.values import attribute, input_of, optional_input
 
-# Positions among the inputs of the two quantizers with variables. Hidden state has them as an output too.
+# These are input positions of the two quantizers with variables. Each variable's output has the same position.
 MIN, MAX, IS_TRAINING, FLOOR = 1, 2, 3, 4
 MIN_BIASED, MIN_STEP, MAX_BIASED, MAX_STEP = 4, 5, 6, 7
 # The position of the scale among their outputs.
@@ -113,7 +113,7 @@ def fake_quantize_grad(op: Builder, node: ir.Node) -> list[ir.Value]:
 
 
 def _emit_gradient(op: Builder, node: ir.Node, inputs: list[ir.Value], of_range: bool) -> Sequence[ir.Value]:
-    """A FakeQuantizeGrad of `inputs`, which are dy, x, min and max, on the grid of `node`."""
+    """Emit a FakeQuantizeGrad of `inputs`, which are dy, x, min and max, with the grid and granularity of `node`."""
     return op.custom(
         QUANTIZER_GRAD,
         *inputs,

@@ -63,14 +63,14 @@ SIGNATURES[SCALED_GRAD] = OperatorSignature(
 
 
 def _select(op: Builder, condition: ir.Value, then: ir.Value, otherwise: ir.Value) -> ir.Value:
-    """Where, but with the sign of a zero kept, which onnxruntime's loses. The result has the condition's shape."""
+    """Like Where, but keeps the sign of a zero, which onnxruntime's loses. The result has the condition's shape."""
     options = [op.Unsqueeze(op.Expand(each, op.Shape(condition)), [0]) for each in (otherwise, then)]
     choices = op.Unsqueeze(op.Cast(condition, to=ir.DataType.INT32), [0])
     return op.Squeeze(op.GatherElements(op.Concat(*options, axis=0), choices), [0])
 
 
 def _given_range(op: Builder, node: ir.Node, channels: Channels) -> list[ir.Value]:
-    """The last two inputs."""
+    """The range in the node's last two inputs, widened and with its shape checked."""
     return [channels.checked(op, widened(op, input_of(node, index))) for index in (-2, -1)]
 
 
@@ -88,7 +88,7 @@ def _measured_range(op: Builder, node: ir.Node, channels: Channels) -> list[ir.V
     ]
 
 
-def _fit_grid(op: Builder, node: ir.Node, low: ir.Value, high: ir.Value) -> list[ir.Value]:
+def _fit_scale(op: Builder, node: ir.Node, low: ir.Value, high: ir.Value) -> list[ir.Value]:
     """The scale, its inverse, and the range after one of its ends has moved to fit them."""
     low = op.require(op.And(is_finite(op, low), is_finite(op, high)), low, "the range is not finite")
     low = op.require(op.LessOrEqual(low, high), low, "the range has its min above its max")
@@ -115,7 +115,7 @@ def forward_body(op: Builder, node: ir.Node) -> list[ir.Value]:
     x, given = widened(op, input_of(node, 0)), attribute(node, "range_given")
     channels = _channels(node, x)
     ends = _given_range(op, node, channels) if given else _measured_range(op, node, channels)
-    scale, inverse, low, high = (channels.spread(op, each) for each in _fit_grid(op, node, *ends))
+    scale, inverse, low, high = (channels.broadcast(op, each) for each in _fit_scale(op, node, *ends))
     if given:
         x = _select(op, op.Greater(x, high), high, x)
         x = _select(op, op.Less(x, low), low, x)
@@ -128,7 +128,7 @@ def forward_body(op: Builder, node: ir.Node) -> list[ir.Value]:
 def gradient_body(op: Builder, node: ir.Node) -> list[ir.Value]:
     dy, x = (widened(op, input_of(node, index)) for index in (0, 1))
     channels = _channels(node, x)
-    low, high = (channels.spread(op, end) for end in _given_range(op, node, channels))
+    low, high = (channels.broadcast(op, end) for end in _given_range(op, node, channels))
     mask = op.Cast(op.And(op.LessOrEqual(low, x), op.LessOrEqual(x, high)), to=x.dtype or ir.DataType.FLOAT)
     dx = op.Mul(require_shape(op, dy, op.Shape(x), "the gradient"), mask)
     zeros = op.Expand(op.constant(0.0, like=x), channels.range_shape(op))

@@ -31,7 +31,7 @@ _FEWEST_VALIDATIONS, _MOST_VALIDATIONS = 2, 10
 
 
 class Feed(Protocol):
-    """This rank's batches. Each comes as the parts that go through the graph one at a time."""
+    """The source of this rank's batches. A batch is a list of parts, which run through the graph one at a time."""
 
     @property
     def is_uniform(self) -> bool:
@@ -42,7 +42,7 @@ class Feed(Protocol):
         """The number of validation samples, over all ranks."""
 
     def example(self) -> list[Batch]:
-        """A batch like those of the steps. It advances nothing."""
+        """A batch like those of the steps. The feed does not advance."""
 
     def next_batch(self) -> list[Batch]: ...
 
@@ -55,7 +55,7 @@ class FitState:
     best_step: int = 0
     # The validation loss by step, in the order of the steps.
     losses: dict[int, float] = field(default_factory=dict)
-    # The graph's initializers at the best step. Empty while that is step 0.
+    # This holds the graph's initializers at the best step, and is empty while that is step 0.
     best: dict[str, Array] = field(default_factory=dict)
 
 
@@ -73,7 +73,7 @@ class Fit:
         ranks: Ranks = ALONE,
         saved: tuple[FitState, Mapping[str, Array]] | None = None,
     ) -> None:
-        """`saved` are the `state` and the `variables` of an earlier fit. The feed must stand at that step."""
+        """`saved` holds the `state` and the `variables` of an earlier fit. The feed must be at that step."""
         self._model, self._objective, self._rates, self._feed = model, objective, rates, feed
         self._settings, self._backend, self._ranks = settings, backend, ranks
         self._validated_steps = _steps_to_validate(settings, feed.validation_size)
@@ -105,7 +105,9 @@ class Fit:
 
     def step(self, parts: Sequence[Batch] | None = None) -> float:
         """Update the variables on these parts, or on the feed's next batch. Returns the loss before the update."""
-        parts, number = self._feed.next_batch() if parts is None else parts, self.state.step + 1
+        if parts is None:
+            parts = self._feed.next_batch()
+        number = self.state.step + 1
         if not self.program.fits(parts):
             variables = self.variables()
             self._build(parts[0], uniform=False)
@@ -116,7 +118,7 @@ class Fit:
             if number in self._validated_steps or number == self._settings.steps:
                 self.state = self.outcome()
         except RunError as error:
-            # A quantizer refuses numbers that are not finite. The variables are the cause if the first ones work.
+            # A quantizer refuses numbers that are not finite. If the initial variables still run, training diverged.
             if not self._runs_forward(parts, self.program.stores) and self._runs_forward(parts, ()):
                 raise _diverged(number) from error
             raise
@@ -139,7 +141,7 @@ class Fit:
         return require_finite(self._validator.loss_on(self._feed.validation(), self._ranks), self.state.step)
 
     def outcome(self) -> FitState:
-        """The state, with the current step validated. That changes nothing, so the fit may still go on."""
+        """The state with the current step validated. The fit itself is unchanged, and may go on."""
         step = self.state.step
         state = replace(self.state, losses=self.state.losses | {step: self.validation_loss()})
         if state.losses[step] < state.losses[state.best_step]:
@@ -147,7 +149,7 @@ class Fit:
         return state
 
     def variables(self) -> dict[str, Array]:
-        """All that carries over between steps, the optimizer's state included. The next step overwrites it."""
+        """The variables that carry over between steps, the optimizer's included. The next step overwrites them."""
         return self.program.variables()
 
     def current(self) -> dict[str, Array]:
@@ -157,7 +159,7 @@ class Fit:
 
 
 def _steps_to_validate(settings: FitSettings, validation_size: int) -> Container[int]:
-    """By default evenly spaced steps, few enough that validation sees no more samples than training does."""
+    """The steps to validate. By default they are evenly spaced, and validation sees no more samples than training."""
     if settings.validate_every is not None:
         return range(0, settings.steps, settings.validate_every)
     affordable = settings.steps * settings.batch_size // validation_size

@@ -14,7 +14,7 @@ from quantize.graph.record import LEARNED_RANGES, TRAINABLE_VARIABLES, Record
 from quantize.optim.optimizers import LearningRate
 from rewrites.values import Array, array_of, name_of
 
-# For an error of 1, and relative to the size of what moves.
+# These rates hold for an error of 1, and are relative to the size of the variable.
 _WEIGHT_RATE = 0.2
 _VECTOR_RATE = 0.01
 _RANGE_RATE = 0.03
@@ -25,10 +25,10 @@ _FEW_STEPS = 15
 def choose_learning_rates(
     graph: ir.Graph, error: float, learning_rate: float | None
 ) -> dict[str, LearningRate]:
-    """A pace for each parameter and learned range. `error` is the outputs' noise relative to their signal."""
+    """A learning rate for each parameter and learned range. `error` is the outputs' noise over their signal."""
     record = Record.of(graph)
     weights = [quantizer for quantizer in quantizers_in(graph) if quantizer.is_weight]
-    # Imported weights lie on their grids, so the float model that they make shows none of their noise.
+    # Imported weights are already rounded, so the float model made from them shows none of their error.
     hidden = max((2 / quantizer.grid.steps for quantizer in weights if quantizer.imported), default=0.0)
     error = min(max(error, hidden), _LARGEST_ERROR)
     axes = {name_of(quantizer.x): quantizer.axis for quantizer in weights}
@@ -41,7 +41,7 @@ def choose_learning_rates(
             )
         else:
             rates[name] = LearningRate(np.array(learning_rate), normalized=False)
-    # A weight's range moves its outer levels by more steps, the more there are, and that undoes their rounding.
+    # The more levels a weight has, the more steps a change of its range moves the outer ones, undoing their rounding.
     steps = {name_of(end): q.grid.steps for q in weights if not q.is_fixed for end in q.range_variables}
     for name in record.collection(LEARNED_RANGES):
         rate = 0.0 if learning_rate == 0 else error * _RANGE_RATE * min(1, _FEW_STEPS / steps.get(name, 1))
@@ -50,11 +50,11 @@ def choose_learning_rates(
 
 
 def _unit(parameter: Array, channel_axis: int | None) -> Array:
-    """The pace for an error of 1."""
+    """The parameter's learning rate for an error of 1."""
     if sum(size > 1 for size in parameter.shape) <= 1:
         return np.array(_VECTOR_RATE * np.sqrt(np.mean(np.square(parameter, dtype=np.float64))))
     others = tuple(axis for axis in range(parameter.ndim) if axis != (channel_axis or 0) % parameter.ndim)
     size = np.sqrt(np.mean(np.square(parameter), others if channel_axis is not None else None, keepdims=True))
-    # The moves of one channel's weights line up, so together they shift its output by more, the more there are.
+    # The updates of one channel's weights are correlated, so their effect on its output grows with their number.
     unit: Array = _WEIGHT_RATE * size / math.sqrt(math.prod(parameter.shape[axis] for axis in others))
     return unit

@@ -18,7 +18,7 @@ def blocks_to_merge(graph: ir.Graph) -> dict[str, list[str]]:
     """The observed variables that depend on the samples, by how they merge.
 
     A moving average grows with what it observes, so the widest is the one that the whole batch would have given.
-    What is not a range is a statistic of batch normalization.
+    Observed variables that are not ranges are statistics of batch normalization, and are averaged.
     """
     kinds: dict[str, str | None] = {}
     for quantizer in quantizers_in(graph):

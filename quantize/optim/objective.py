@@ -1,4 +1,4 @@
-"""What a loss must offer to be fitted."""
+"""The interface of a loss that `Fit` can minimize."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -29,4 +29,4 @@ class Objective(Protocol):
         """An array for each input of the loss graph."""
 
     def weights(self, batch: Batch) -> Array:
-        """How much this batch counts in each term, where that is averaged over several batches."""
+        """The weight of this batch in each term, for averages over several batches."""

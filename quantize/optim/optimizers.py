@@ -14,14 +14,14 @@ from rewrites.builder import Builder
 from rewrites.values import Array, name_of
 
 _MOMENTUM, _SQUARE_DECAY = 0.9, 0.999
-# Far below any real gradient: losses are relative, so gradients come in all sizes.
+# Epsilon is far below any real gradient, because losses are relative and gradients come in all sizes.
 _EPSILON = 1e-12
 _WARM_UP_SHARE = 0.05
 
 
 @dataclass(frozen=True)
 class LearningRate:
-    """How far one step moves a variable at most. `rate` may vary by channel."""
+    """The learning rate of one variable: how far a step moves it at most. `rate` may vary by channel."""
 
     rate: Array
     # Whether the rate is a distance whatever the size of the gradient, even for SGD.
@@ -43,7 +43,7 @@ def add_optimizer(
     state.update(op, done, step)
     schedule_factor = _schedule(op, step, settings)
     if settings.optimizer == "adam":
-        # Both averages start from 0, which this undoes.
+        # This is Adam's correction for the bias of its two averages, which start from 0.
         square_bias, bias = (
             op.Sub(1.0, op.Pow(op.constant(decay), step)) for decay in (_SQUARE_DECAY, _MOMENTUM)
         )
@@ -67,22 +67,19 @@ def add_optimizer(
         else:
             direction = _sgd(op, state, variable, slope, learning_rate.normalized)
         move = op.Mul(direction, op.Mul(schedule_factor, learning_rate.rate.astype(np.float32)))
-        state.update(
-            op,
-            variable,
-            op.Div(variable, op.Exp(move)) if learning_rate.logarithmic else op.Sub(variable, move),
-        )
+        following = op.Div(variable, op.Exp(move)) if learning_rate.logarithmic else op.Sub(variable, move)
+        state.update(op, variable, following)
 
 
 def _clipped(op: Builder, gradients: Mapping[ir.Value, ir.Value], limit: float) -> dict[ir.Value, ir.Value]:
-    """All scaled by one factor, so that their length as one vector is at most the limit."""
+    """Scale all gradients by one factor, so that their global norm is at most the limit."""
     norm = op.Sqrt(op.Sum(*(op.reduce("ReduceSumSquare", gradient) for gradient in gradients.values())))
     factor = op.Div(limit, op.Max(norm, limit))
     return {variable: op.Mul(gradient, factor) for variable, gradient in gradients.items()}
 
 
 def _schedule(op: Builder, step: ir.Value, settings: FitSettings) -> ir.Value:
-    """The share of the full rate: a short linear rise, then half a cosine that ends just after the last step."""
+    """The schedule factor: a short linear warm-up, then a cosine decay that ends just after the last step."""
     if settings.schedule == "constant":
         return op.constant(1.0)
     rise = op.Min(op.Div(step, max(1.0, _WARM_UP_SHARE * settings.steps)), 1.0)

@@ -9,7 +9,7 @@ Schedule = Literal["cosine", "constant"]
 
 @dataclass(frozen=True)
 class FitSettings:
-    """Each has the meaning of the argument of `quantize.train` with its name."""
+    """Each field means the same as the argument of `quantize.train` with that name."""
 
     steps: int
     batch_size: int

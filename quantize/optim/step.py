@@ -44,7 +44,7 @@ class Step:
         self._objective, self._backend, self._ranks = objective, backend, ranks
         self._shapes = _shapes_of(example) if uniform else None
         self.obstacles: list[NoGradientError] = []
-        in_one_go = uniform and example.count == settings.batch_size and ranks.size == 1
+        single_program = uniform and example.count == settings.batch_size and ranks.size == 1
         blocks = merging.blocks_to_merge(model.graph) if ranks.size > 1 else {}
         model = _specialized(model, example if uniform else None, objective.opset)
         backend.before_gradients(model, rates)
@@ -52,9 +52,9 @@ class Step:
         op = GradientBuilder(
             graph, "training", on_missing=self.obstacles.append, overrides=backend.gradient_rules
         )
-        ends = objective.add_loss(op)
-        self._target_names = ends.inputs
-        loss = op.Sum(*(ends.terms if in_one_go else self._weighted(op, ends.terms)))
+        loss_graph = objective.add_loss(op)
+        self._target_names = loss_graph.inputs
+        loss = op.Sum(*(loss_graph.terms if single_program else self._weighted(op, loss_graph.terms)))
         gradients = self._differentiate(op, loss, find_values(graph, list(rates)))
         self.trained = {name_of(variable): array_of(variable).size for variable in gradients}
         self._loss = name_of(op.output("loss", loss))
@@ -66,7 +66,7 @@ class Step:
         )
         self._update = None
         self._sums: list[str] = []
-        if in_one_go:
+        if single_program:
             add_optimizer(op, state, gradients, rates, settings, backend)
             self.stores = [backend.allocate(state)]
         else:
@@ -78,14 +78,14 @@ class Step:
             _finish(updater.graph, optimizer_state)
             self._update = backend.open(updater, self.stores[::-1], optimizer_state.updates)
         _finish(graph, state, self._loss)
-        # A gradient is freed, and still in the cache, if its update follows at once.
+        # An update that runs right after its gradient finds it in the cache, and lets it be freed early.
         backend.schedule(graph, set(graph) - without_updates)
         self._program = backend.open(model, self.stores, state.updates, in_order=True)
-        # What each rank contributes to a step.
+        # This is the number of bytes that each rank sends in a step.
         self.shared_bytes = sum(self.stores[0].block(name).nbytes for name in (*blocks, _GRADIENTS) if blocks)
 
     def _weighted(self, op: Builder, terms: list[ir.Value]) -> list[ir.Value]:
-        """Each term by the share that this part has in it, so that the parts' losses add up to the batch's."""
+        """Weight each term by this part's share in it, so that the parts' losses add up to the batch's."""
         shares = op.input("shares", like=ir.val("", ir.DataType.FLOAT, [len(terms)]))
         self._shares = name_of(shares)
         return [op.Mul(term, op.Gather(shares, index)) for index, term in enumerate(terms)]
@@ -117,17 +117,17 @@ class Step:
         carry = op.input("carry", like=ir.val("", ir.DataType.FLOAT, ()))
         self._carry = name_of(carry)
         updater = Builder(ir.Graph([], [], nodes=[], opset_imports={"": op.opset}, name="update"))
-        updater.names = op.names  # The banks of both graphs go by name.
+        updater.names = op.names  # The two graphs share variable stores, which look variables up by name.
         sums = {}
         for variable, gradient in gradients.items():
             total = state.zeros(op, f"{variable.name}/gradient", like=variable)
             state.update(op, total, op.Add(op.Mul(total, carry), gradient))
             self._sums.append(name_of(total))
-            twin = ir.Value(
+            copy = ir.Value(
                 name=variable.name, type=variable.type, shape=variable.shape, const_value=variable.const_value
             )
-            updater.graph.register_initializer(twin)
-            sums[twin] = ir.Value(name=total.name, type=total.type, shape=total.shape)
+            updater.graph.register_initializer(copy)
+            sums[copy] = ir.Value(name=total.name, type=total.type, shape=total.shape)
         updater.graph.inputs.extend(sums.values())
         optimizer_state = State()
         add_optimizer(updater, optimizer_state, sums, rates, settings, self._backend)
@@ -166,7 +166,7 @@ class Step:
         return float(self._program.run(part.inputs | targets | more)[self._loss])
 
     def variables(self) -> dict[str, Array]:
-        """All that carries over from one step to the next, and is overwritten by it."""
+        """The variables that carry over between steps. The next step overwrites them."""
         sums = set(self._sums)
         return {
             name: array for store in self.stores for name, array in store.current.items() if name not in sums
@@ -188,7 +188,7 @@ def _shapes_of(batch: Batch) -> list[tuple[int, ...]]:
 
 
 def _finish(graph: ir.Graph, state: State, *results: str) -> None:
-    """Keep what these results and the updates need."""
+    """Prune the graph to what these results and the updates need."""
     outputs = find_values(graph, [*results, *state.updates.values()])
     if state.completion_flags:
         op = Builder(graph, "optimizer")

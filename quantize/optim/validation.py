@@ -1,4 +1,4 @@
-"""Measures a state as it would ship, and changes nothing."""
+"""Measures the validation loss of the model as it would be exported, without changing any variable."""
 
 from collections.abc import Iterable, Sequence
 
@@ -18,23 +18,27 @@ from rewrites.values import name_of
 
 
 class Validator:
-    """The loss of the eval graph, with the variables that the banks hold at the time."""
+    """Computes the eval graph's loss with the current values in the variable stores."""
 
     def __init__(
         self, model: ir.Model, objective: Objective, backend: Backend, stores: Sequence[VariableStore]
     ) -> None:
         model = with_opset(model.clone(), objective.opset)
-        op = Builder(model.graph, "judge")
-        ends = objective.add_loss(op)
-        terms = [op.output("loss", term) for term in ends.terms]
+        op = Builder(model.graph, "validation")
+        loss_graph = objective.add_loss(op)
+        terms = [op.output("loss", term) for term in loss_graph.terms]
         # An eval graph takes its observed weight ranges from the final weights, too.
         leave_training(model.graph, still_observes=lambda quantizer: quantizer.is_weight)
         keep_outputs(model.graph, terms)
-        self._objective, self._target_names, self._terms = objective, ends.inputs, list(map(name_of, terms))
+        self._objective, self._target_names, self._terms = (
+            objective,
+            loss_graph.inputs,
+            list(map(name_of, terms)),
+        )
         self._program = backend.open(model, stores)
 
     def loss_on(self, batches: Iterable[Batch], ranks: Ranks = ALONE) -> float:
-        """Over these batches and those that the other ranks pass."""
+        """The mean loss over these batches and those that the other ranks pass."""
         sums = np.zeros((2, len(self._terms)))
         for batch in batches:
             feeds = batch.inputs | dict(zip(self._target_names, self._objective.targets(batch), strict=True))

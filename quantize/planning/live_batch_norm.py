@@ -1,6 +1,6 @@
 """Batch normalization that is folded for the quantizers, yet trains on the statistics of each batch.
 
-The layer always runs with the weight that will ship, W * gamma / sigma, from the moving variance. While the
+The layer always runs with the exported weight, W * gamma / sigma, from the moving variance. While the
 statistics are live, its output c is corrected to what the batch's own mean and sigma would have given:
 
     (c - beta) * sigma / batch_sigma + gamma * (mean - batch_mean) / batch_sigma + beta
@@ -19,7 +19,7 @@ from rewrites.values import array_of, input_of, name_of, rank_of
 
 
 def folded_parameters(norm: BatchNorm) -> list[ir.Value]:
-    """The initializers that folding made. Ask before quantizers come between them and the layer."""
+    """The initializers that folding made. Call before quantizers are inserted between them and the layer."""
     return [] if norm.weight is None else [input_of(norm.node, 1), input_of(norm.node, BIAS)]
 
 
@@ -56,7 +56,7 @@ def make_live(
 
 
 def _own_statistic(op: Builder, record: Record, norm: BatchNorm, value: ir.Value) -> ir.Value:
-    """Exporters merge equal tensors, but each normalization must update its own."""
+    """The statistic, copied if it is shared: exporters merge equal tensors, but each normalization updates its own."""
     shared = value.name in record.updates or value in (norm.gamma, norm.beta)
     if not shared and all(reader is norm.node for reader in value.consumers()):
         return value

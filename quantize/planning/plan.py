@@ -12,7 +12,7 @@ from rewrites.builder import DOMAIN
 
 Use = tuple[ir.Node, int]
 
-# Node metadata: the node's outputs lie on the grid of its first input.
+# This key of node metadata says that the node's outputs have the scale and zero point of its first input.
 SHARES_GRID = "onnx_qat.shares_grid"
 
 SKIPPED = "it is to be skipped"
@@ -21,7 +21,7 @@ OUT_OF_SCOPE = "it is outside the scope"
 
 @dataclass(eq=False)
 class Placement:
-    """One quantizer: a tensor, its spec, and who reads the result."""
+    """One planned quantizer: a tensor, its spec, and the nodes that read the result."""
 
     name: str
     tensor: ir.Value
@@ -29,7 +29,7 @@ class Placement:
     # None stands for every reader, and for the graph's output if the tensor is one.
     uses: list[Use] | None
     is_weight: bool = False
-    # Why the spec is not what the options asked for.
+    # The note says why the spec differs from what the options asked for.
     note: str = ""
 
 
@@ -41,10 +41,10 @@ class Plan:
     excluded: dict[ir.Node, str]
     settings: dict[ir.Node, LayerSettings]
     placements: dict[ir.Value, Placement] = field(default_factory=dict)
-    # By the layer whose bias it is.
+    # The key is the layer that has the bias.
     biases: dict[ir.Node, DerivedSpec] = field(default_factory=dict)
     imported_biases: dict[ir.Value, ImportedBiasSpec] = field(default_factory=dict)
-    # By the node whose outputs it is for.
+    # The key is the node whose outputs share another tensor's scale and zero point.
     sharing: dict[ir.Node, SharedSpec] = field(default_factory=dict)
     # Nodes that the target runs inside the kernel of the layer before them.
     fused: set[ir.Node] = field(default_factory=set)
@@ -58,7 +58,7 @@ class Plan:
         return LayerSettings(*widths, options.symmetric, per_channel=True, skip=False)
 
     def asked_of(self, nodes: Iterable[ir.Node | None]) -> LayerSettings:
-        """What the rules say about a tensor that these nodes share. Where they differ, the finer grid wins."""
+        """The rules' settings for a tensor that these nodes share. Where they differ, the more precise one wins."""
         given = [self.settings[node] for node in nodes if node in self.settings]
         return LayerSettings(
             max((each.weight_bits for each in given if each.weight_bits), default=None),

@@ -1,4 +1,4 @@
-"""Plan files: TOML that a person edits to set widths by layer. docs/plans.md has the format."""
+"""Plan files: TOML that a person edits to set bit widths by layer. docs/plans.md has the format."""
 
 import io
 import json
@@ -98,11 +98,11 @@ def _rule(table: object, number: int) -> PlanRule:
 
 
 def plan_as_toml(plan: Plan) -> str:
-    """A file that gives this plan again. Whatever the tool was free to choose is there as a comment."""
+    """The text of a plan file that reproduces this plan. Settings that were left open appear as comments."""
     options = plan.options
     general = {"version": FORMAT_VERSION, "target": options.target}
     general |= {name: getattr(options, name) for name in ("weight_bits", "activation_bits", "symmetric")}
-    general |= {name: given for name in ("block_size", "float8") if (given := getattr(options, name))}
+    general |= {name: getattr(options, name) for name in ("block_size", "float8") if getattr(options, name)}
     parts = [_INTRODUCTION, _entries(general, asdict(plan.defaults))]
     for node in plan.graph.all_nodes():
         settings, weights = plan.settings.get(node, LayerSettings()), weights_of(node)
@@ -143,5 +143,5 @@ def _as_toml(value: str | int) -> str:
 
 
 def _escaped(text: str) -> str:
-    """Only printable characters remain, so a name from a model can neither add a line nor control a terminal."""
+    """Escape the text, so that a name from a model can neither add a line nor control a terminal."""
     return "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08X}" for c in text)

@@ -31,8 +31,8 @@ class Planner:
         self.conventions = target.conventions
         self.interface = dataflow.interface_of(plan.graph)
         self.attention = dataflow.attention_products(plan.graph)
-        # Tensors that all their readers see on a grid.
-        self.on_grid: dict[ir.Value, Placement] = {}
+        # These tensors are quantized for all their readers.
+        self.quantized: dict[ir.Value, Placement] = {}
         layers = [node for node in plan.graph if is_op(node, *target.layers) and self._takes_integers(node)]
         flow = value_flow(plan.graph, lambda node: self.can_stay_integer(node) and node not in plan.excluded)
         self._read_by_layers = upstream(
@@ -55,16 +55,16 @@ class Planner:
         )
 
     def wants_integers_from(self, node: ir.Node) -> bool:
-        """An integer kernel pays only on the way to a layer, except where floats would leave the accelerator."""
-        # Outside that way, a Concat joins things as unlike as boxes and scores.
+        """Whether to use integers here: on the way to a layer, or where floats would leave the accelerator."""
+        # A Concat that leads to no layer may join tensors of very different ranges, such as boxes and scores.
         everywhere = self.conventions.integers_everywhere and not is_op(node, "Concat")
         return everywhere or not self._read_by_layers.isdisjoint(node.outputs)
 
     def activation(self, node: ir.Node, index: int) -> Placement | None:
-        """Let the node read this input on a grid. None if a quantizer of the user's does that already."""
+        """Quantize this input of the node. Returns None if one of the user's quantizers does that already."""
         x = input_of(node, index)
-        if x in self.on_grid:
-            return self.on_grid[x]
+        if x in self.quantized:
+            return self.quantized[x]
         if is_fake_quantizer(dataflow.origin_of(x)):
             return None
         return _read_by(self.plan.placements.get(x) or self._place_activation(x), node, index)
@@ -73,8 +73,8 @@ class Planner:
         """Let the node write integers. The rounding comes after a Relu or Clip, which it then replaces."""
         y = dataflow.after_clamps(node.outputs[0])
         if not is_quantized_already(y):
-            self.on_grid[y] = self._place_activation(y)
-            self.on_grid[y].uses = None
+            self.quantized[y] = self._place_activation(y)
+            self.quantized[y].uses = None
 
     def _place_activation(self, x: ir.Value) -> Placement:
         asked = self.plan.asked_of(dataflow.neighbours_of(x) if self.plan.settings else ())
@@ -103,7 +103,7 @@ class Planner:
         return (-top if grid.signed else low), top
 
     def weight(self, layer: ir.Node, weight: Weight, x: Grid | None) -> Placement:
-        """`x` is the grid of the layer's input. A shared weight takes the strictest demands of its layers."""
+        """Quantize a layer's weight, within the limits of all layers that share it. `x` is the input's grid."""
         placement = self.plan.placements.get(weight.value) or self._place_weight(weight)
         spec = placement.spec
         if is_op(layer, *self.target.unsigned_weights):
@@ -132,7 +132,7 @@ class Planner:
         return self.plan.add(Placement(name, weight.value, spec, [], is_weight=True, note=note))
 
     def _granularity_of(self, weight: Weight) -> tuple[Granularity, str]:
-        """The finest that it can have, and the reason if blocks were asked for and do not fit."""
+        """The weight's finest granularity, and a note if blocks were asked for and do not fit."""
         size, shape = self.options.block_size, array_of(weight.value).shape
         if size is None or weight.axis is None or len(shape) != 2:
             return Granularity(weight.axis), ""
@@ -147,7 +147,7 @@ class Planner:
         return _read_by(self.plan.placements.get(x) or self.plan.add(new), node, index)
 
     def bias(self, layer: ir.Node, x: Placement | None, weight: Placement) -> None:
-        """The integer kernel adds the bias to its accumulator unscaled."""
+        """Plan the bias at the input's scale times the weight's, as the integer kernel adds it to its accumulator."""
         bias = optional_input(layer, BIAS)
         if x is None or bias is None or not is_learned(bias) or rank_of(bias) != 1:
             return

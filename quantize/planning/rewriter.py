@@ -42,7 +42,7 @@ class Planned:
 
 
 def make_plan(model: ir.Model, options: RewriteOptions) -> Planned:
-    """Normalize the model, which is spent, and decide what to quantize."""
+    """Normalize the model and decide what to quantize. The given model must not be used afterwards."""
     target, record = target_named(options.target), Record.of(model.graph)
     options = fitted_options(target, options)
     if record.target not in (None, options.target):
@@ -80,7 +80,10 @@ def make_plan(model: ir.Model, options: RewriteOptions) -> Planned:
 
 @collector_paused()
 def rewrite(model: ir.Model, options: RewriteOptions, completes_imports: bool = False) -> ir.Model:
-    """The training graph of a model, which is spent. It `completes_imports` by quantizing their float layers."""
+    """The training graph of a model. The given model must not be used afterwards.
+
+    With `completes_imports`, the layers that an imported QDQ model left float are quantized too.
+    """
     was_rewritten = Record.of(model.graph).target is not None
     planned = make_plan(model, options)
     plan, graph = planned.plan, planned.model.graph
@@ -106,7 +109,7 @@ def rewrite(model: ir.Model, options: RewriteOptions, completes_imports: bool = 
 
 def _complete(model: ir.Model, layers: list[ir.Node], options: RewriteOptions) -> ir.Model:
     logger.warning(
-        "the model keeps its grids, and its float layers (%d, such as '%s') get new ones; "
+        "the model keeps its scales and zero points, and its float layers (%d, such as '%s') get new ones; "
         "to leave them float, give a teacher, or prepare and export it as stages",
         len(layers),
         layers[0].name,

@@ -43,7 +43,7 @@ def _output_of_layer(planner: Planner, node: ir.Node) -> None:
 
 
 def _output(planner: Planner, node: ir.Node) -> None:
-    """The export rounds a Concat's inputs where it must share their grid, so they need none of their own."""
+    """Quantize the node's output, unless it feeds a Concat whose inputs the export rounds to one shared scale."""
     reader = only_reader(dataflow.after_clamps(node.outputs[0]))
     if reader is None or not _rounds_its_inputs(planner, reader):
         planner.output(node)
@@ -78,8 +78,8 @@ def _product_of_activations(planner: Planner, node: ir.Node) -> None:
 
 def _has_integer_inputs(planner: Planner, node: ir.Node) -> bool:
     inputs = dataflow.data_inputs(node)
-    takes_constants = planner.conventions.integers_everywhere and any(x in planner.on_grid for x in inputs)
-    return all(x in planner.on_grid or (takes_constants and is_learned(x)) for x in inputs)
+    takes_constants = planner.conventions.integers_everywhere and any(x in planner.quantized for x in inputs)
+    return all(x in planner.quantized or (takes_constants and is_learned(x)) for x in inputs)
 
 
 def _integer_op(planner: Planner, node: ir.Node) -> None:
@@ -87,32 +87,32 @@ def _integer_op(planner: Planner, node: ir.Node) -> None:
         _output(planner, node)
     elif _has_integer_inputs(planner, node) and planner.wants_integers_from(node):
         inputs = dataflow.data_inputs(node)
-        source = next(planner.on_grid[x] for x in inputs if x in planner.on_grid)
+        source = next(planner.quantized[x] for x in inputs if x in planner.quantized)
         for index, x in enumerate(inputs):
-            if x in planner.on_grid:
+            if x in planner.quantized:
                 continue
             if is_op(node, "LayerNormalization"):
-                planner.bias(
-                    node, source, planner.constant(node, index, replace(source.spec.grid, num_bits=8))
-                )
+                weight = planner.constant(node, index, replace(source.spec.grid, num_bits=8))
+                planner.bias(node, source, weight)
             else:
                 planner.constant(node, index, source.spec.grid)
         _output(planner, node)
 
 
 def _residual(planner: Planner, node: ir.Node) -> None:
-    """The layer's output stays as it is, so that the layer, the Add and the activation after it fuse."""
-    planner.activation(node, int(node.inputs[0] in planner.residuals))
+    """Quantize only the Add's skip input, so that the layer, the Add and the activation after it fuse."""
+    skip_input = 1 if node.inputs[0] in planner.residuals else 0
+    planner.activation(node, skip_input)
     planner.plan.fused.add(node)
     if is_op(node, *planner.target.integer_ops) and planner.wants_integers_from(node):
         _output(planner, node)
 
 
 def _move(planner: Planner, node: ir.Node) -> None:
-    source = planner.on_grid.get(input_of(node, 0))
+    source = planner.quantized.get(input_of(node, 0))
     if source is not None and planner.wants_integers_from(node):
         planner.plan.share(node, source)
-        planner.on_grid.update((y, source) for y in node.outputs if y.dtype is None or is_float(y))
+        planner.quantized.update((y, source) for y in node.outputs if y.dtype is None or is_float(y))
 
 
 def _weights_only(planner: Planner, node: ir.Node) -> None:
@@ -131,24 +131,24 @@ def _float_weights(planner: Planner, node: ir.Node) -> None:
 
 
 def _integer_lookup(planner: Planner, node: ir.Node) -> None:
-    """Rows share their table's scale, unless the activations have another width."""
+    """Quantize a Gather's table. The rows share its scale if it is per tensor and has the activations' bit width."""
     _weights_only(planner, node)
     table, bits = planner.plan.placements[input_of(node, 0)], planner.options.activation_bits or DEFAULT_BITS
     if table.spec.granularity == PER_TENSOR and table.spec.grid.num_bits == bits:
         planner.plan.share(node, table)
-        planner.on_grid[node.outputs[0]] = table
+        planner.quantized[node.outputs[0]] = table
     else:
         planner.output(node)
 
 
 @dataclass(frozen=True)
 class PlacementRule:
-    """`place` takes a node of one of these types if it `applies`."""
+    """A rule that calls `place` on each node of these op types for which `applies` is true."""
 
     op_types: Collection[str]
     place: Callable[[Planner, ir.Node], None]
     applies: Callable[[Planner, ir.Node], bool] = lambda planner, node: True
-    # Such a rule is left out in bodies of If, Loop and Scan, and where only weights are quantized.
+    # A rule that rounds activations is skipped in bodies of If, Loop and Scan, and if only weights are quantized.
     rounds_activations: bool = True
 
 
@@ -160,7 +160,7 @@ def rules_for(target: Target) -> list[PlacementRule]:
     """The target's table. A node takes the first rule that applies, and stays float if none does."""
     conventions = target.conventions
     lookups = ["Gather"] if conventions.integers_everywhere else []
-    # 0 lies on every grid, so a Relu leaves its input's values there. But no runtime moves a pair past one.
+    # A Relu keeps its input's scale and zero point, as 0 is always exact. But no runtime moves a pair past one.
     rectifiers = [] if conventions.propagates_pairs else ["Relu"]
     return [
         PlacementRule(target.float_weights, _float_weights, _has_weights, rounds_activations=False),

@@ -1,4 +1,4 @@
-"""Which nodes the user's scope, skip patterns and rules pick. One that picks nothing is an error."""
+"""Which nodes the user's scope, skip patterns and rules select. It is an error if one selects nothing."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
@@ -23,7 +23,7 @@ class Selector:
         self._by_label: dict[str, list[ir.Node]] = {}
 
     def _labelled(self) -> dict[str, list[ir.Node]]:
-        """A node answers to its name, its op type, and the names of its first output and of its weights."""
+        """The nodes by label: a node's name, its op type, and the names of its first output and of its weights."""
         if not self._by_label:
             for node in self._nodes:
                 weights = [(weight.value.name or "").removesuffix(FOLDED) for weight in weights_of(node)]

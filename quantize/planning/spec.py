@@ -26,7 +26,7 @@ PER_TENSOR = Granularity()
 
 @dataclass(frozen=True)
 class OwnRange:
-    """Observed, calibrated or learned, starting from these ends."""
+    """A range that is observed, calibrated or learned, starting from these ends."""
 
     low: float = -6.0
     high: float = 6.0
@@ -34,7 +34,7 @@ class OwnRange:
 
 @dataclass(frozen=True)
 class FixedRange:
-    """Known from the operator that computes the tensor, such as a Sigmoid."""
+    """A range that is known from the operator that computes the tensor, such as a Sigmoid."""
 
     low: float
     high: float
@@ -42,7 +42,7 @@ class FixedRange:
 
 @dataclass(frozen=True, eq=False)
 class ImportedRange:
-    """Chosen by another tool, and kept as it is."""
+    """A range that another tool chose, and that is kept as it is."""
 
     low: Array
     high: Array
@@ -55,7 +55,7 @@ class QuantizationSpec:
     grid: Grid
     granularity: Granularity = PER_TENSOR
     range: OwnRange | FixedRange | ImportedRange = field(default_factory=OwnRange)
-    # Whether calibration may choose another width, as nobody asked for this one.
+    # Whether calibration may choose another bit width, as the user did not ask for this one.
     width_is_free: bool = False
 
     def with_bits(self, num_bits: int) -> Self:

@@ -56,7 +56,7 @@ def _is_relu(node: ir.Node) -> bool:
 
 
 def _readers(node: ir.Node) -> list[ir.Node]:
-    """Those of the node's output, looking through quantizers that are there already."""
+    """The nodes that read the node's output, looking through existing quantizers."""
     direct = node.outputs[0].consumers()
     return [r for each in direct for r in (_readers(each) if is_fake_quantizer(each) else [each])]
 
@@ -83,7 +83,7 @@ def _ends_layer(node: ir.Node | None) -> bool:
 
 
 def _bypass_after(bias: ir.Node) -> ir.Node | None:
-    """An Add that joins two layers is the bypass of the one at its first input."""
+    """The bypass Add after a bias, if any. An Add that joins two layers belongs to the one at its first input."""
     for add in _adds_after(bias):
         first = input_of(add, 0).producer()
         if _activation_after(add) and (first is bias or not _ends_layer(first)):

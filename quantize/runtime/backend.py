@@ -1,6 +1,7 @@
 """A backend runs graphs on one kind of device. It owns its kernels, the passes that lead to them, and the buffers.
 
-This one has no kernels: our operators run as their function bodies, on any provider. `cpu.backend` has ours.
+The base class has no kernels: our operators run as their function bodies, on any provider. `cpu.backend`
+adds the compiled kernels.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -23,10 +24,10 @@ class AdamUpdate:
 
     variable: ir.Value
     gradient: ir.Value
-    # It may vary by channel. The factor is a scalar that varies by step.
+    # The rate may vary by channel. The factor is a scalar that varies by step.
     rate: Array
     factor: ir.Value
-    # Of the moving averages of the gradient and of its square.
+    # These are the decays of the moving averages of the gradient and of its square.
     mean_decay: float
     square_decay: float
     epsilon: float
@@ -34,7 +35,7 @@ class AdamUpdate:
 
 @dataclass(frozen=True)
 class Backend:
-    # 0 is one per core.
+    # 0 means one thread per core.
     threads: int = 0
     providers: Sequence[Provider] = CPU_PROVIDERS
     # False turns off onnxruntime's optimizations, and any lowering of ours.
@@ -51,7 +52,7 @@ class Backend:
 
     @property
     def gradient_rules(self) -> Mapping[tuple[str, str], Rule]:
-        """Rules that emit its kernels in place of the standard ones."""
+        """Gradient rules that replace the standard ones and emit this backend's kernels."""
         return {}
 
     def open(
@@ -62,7 +63,7 @@ class Backend:
         *,
         in_order: bool = False,
     ) -> Program:
-        """A program of the model, which may get function bodies in place. `in_order` keeps the graph's order."""
+        """Open the model as a program. It may get function bodies in place. `in_order` keeps the graph's order."""
         model = self.lowered(model, {name for store in stores for name in store.current})
         attach_bodies(model, except_for=self.kernels, private=True)
         return Program(model, replace(self.settings, in_order=in_order), stores, updates)
@@ -84,7 +85,7 @@ class Backend:
         """Rewrite a backward pass, in place, so that it needs less memory."""
 
     def schedule(self, graph: ir.Graph, urgent: Collection[ir.Node]) -> None:
-        """Order the graph so that the urgent nodes run early, if that pays here."""
+        """Order the graph so that the urgent nodes run early, if that is faster on this backend."""
 
     def fuse_adam(self, op: Builder, state: State, update: AdamUpdate) -> bool:
         """Add the update as one kernel. False if there is none for it, and nothing was added."""

@@ -17,10 +17,10 @@ from rewrites.errors import QuantizeError, one_line
 from rewrites.signatures import SIGNATURES, complete_attributes
 from rewrites.values import Array, name_of
 
-# Each holds a session, with its threads.
+# The cache is small because each kernel holds a session, with its threads.
 _MOST_KEPT = 32
 _OPSET = 18
-# The kernels give fewer elements than this to one thread, so a pool would only cost its start.
+# The kernels run smaller inputs on one thread, so starting a thread pool for them would be wasted.
 _SMALLEST_SHARED = 65_536
 
 
@@ -52,7 +52,7 @@ class _Kernel:
 
 
 def run_kernel(op_type: str, arrays: Sequence[Array], **attributes: Any) -> list[Array]:
-    """All the operator's outputs. Attributes that are None take their defaults."""
+    """Run the operator and return all its outputs. Attributes that are None take their defaults."""
     settled = tuple((each.name, each.value) for each in complete_attributes(SIGNATURES[op_type], attributes))
     dtypes = tuple(array.dtype for array in arrays)
     threads = 1 if arrays[0].size < _SMALLEST_SHARED else 0
@@ -67,7 +67,7 @@ def _kernel(
     threads: int,
     _isa: str | None,
 ) -> _Kernel:
-    """A session keeps the instruction set that it was opened with, so that is part of the key."""
+    """The cached kernel. `_isa` is part of the key, as a session keeps the instruction set that it opened with."""
     return _Kernel(op_type, dtypes, complete_attributes(SIGNATURES[op_type], dict(attributes)), threads)
 
 
@@ -101,7 +101,7 @@ def _cast(name: str, array: Array, dtype: DTypeLike) -> Array:
 
 
 def as_array(name: str, given: ArrayLike, literals: DTypeLike | None = None) -> Array:
-    """An array keeps its type. Python numbers take `literals`, or as in TensorFlow float32 or int32."""
+    """Convert to an array. Arrays keep their type; Python numbers take `literals`, or else float32 or int32."""
     array = _real_array(name, given)
     if _is_numpy(given):
         return array
@@ -111,9 +111,9 @@ def as_array(name: str, given: ArrayLike, literals: DTypeLike | None = None) -> 
 
 
 def tensors_of_one_type(literals: DTypeLike | None, **given: ArrayLike) -> list[Array]:
-    """Python numbers take the type of the first NumPy array among the arguments."""
-    leader = next((name for name, each in given.items() if _is_numpy(each)), next(iter(given)))
-    dtype = as_array(leader, given[leader], literals).dtype
+    """Convert to arrays. Python numbers take the type of the first NumPy array among the arguments."""
+    first = next((name for name, each in given.items() if _is_numpy(each)), next(iter(given)))
+    dtype = as_array(first, given[first], literals).dtype
     return [as_array(name, each, dtype) for name, each in given.items()]
 
 

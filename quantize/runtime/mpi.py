@@ -1,7 +1,7 @@
-"""Ranks that talk over MPI.
+"""Ranks that communicate over MPI.
 
-Before each exchange they check in: each says what it is about to do, or that it has failed. A failure thus
-reaches the others wherever they wait, and all leave in good order.
+Before each exchange the ranks check in: each sends what it is about to do, or that it has failed. A failure
+thus reaches the others wherever they wait, and all of them exit cleanly.
 """
 
 import contextlib
@@ -23,13 +23,13 @@ if TYPE_CHECKING:
 Communicator: TypeAlias = "MPI.Intracomm"
 _T = TypeVar("_T")
 
-# What a rank says as it checks in. Before a sum, it gives the number of bytes.
+# A rank sends one of these codes when it checks in. Before a sum, it sends the number of bytes instead.
 _FAILED, _GATHERING, _BROADCASTING, _LEAVING = -1, -2, -3, -4
-# MPI waits by spinning, which would take the core from a rank that has work. Ours sleep after a moment.
+# MPI waits by spinning, which would take the core from a rank that has work. Our ranks sleep after a moment.
 _SPIN_SECONDS, _LONGEST_NAP_SECONDS = 0.001, 0.02
-# MPI's own buffer then stays in the cache: a sum of 47 MB took a third of the time that it took in one piece.
+# Chunks keep MPI's own buffer in the cache: a sum of 47 MB took a third of the time that it took in one piece.
 _NUMBERS_AT_ONCE = 1 << 20
-# By launcher: MPICH and its relatives, Open MPI, and Slurm with PMIx.
+# These variables are set by MPICH and its relatives, by Open MPI, and by Slurm with PMIx.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _LOCAL_RANK_VARIABLES = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "PMI_RANK", "PMIX_RANK")
 
@@ -61,7 +61,7 @@ class MpiRanks(Ranks):
                 self._communicator.Allreduce(MPI.IN_PLACE, array.ravel()[start : start + _NUMBERS_AT_ONCE])
 
     def threads(self, wanted: int) -> int:
-        """By default, ranks that may run on the same cores divide them."""
+        """This rank's number of threads. By default, ranks that may run on the same cores divide them."""
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
         place = platform.node(), cores
         neighbours = self.gather(place).count(place)
@@ -155,7 +155,7 @@ def launched_ranks() -> Ranks:
 
 
 def is_first_on_its_machine() -> bool:
-    """It is the one to say so if the ranks cannot find each other."""
+    """Whether this is the machine's first process, which reports the error if the ranks cannot find each other."""
     return _first_number(_LOCAL_RANK_VARIABLES) == 0
 
 

@@ -1,4 +1,4 @@
-"""How long stages say how far they are."""
+"""Progress reports from long stages."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,13 +6,13 @@ from quantize.data import Batch
 
 
 class Progress:
-    """Shows nothing. The command passes one that draws bars."""
+    """A reporter that shows nothing. The command passes a subclass that draws bars."""
 
     def start(self, description: str, total: int) -> None:
-        """A new stage begins."""
+        """Report that a stage with this much work begins."""
 
     def advance(self, amount: int, remark: str = "") -> None:
-        """The stage has come this much further."""
+        """Report that this much more of the stage is done."""
 
     def over_batches(self, batches: Iterable[Batch], samples: int, description: str) -> Iterator[Batch]:
         self.start(description, samples)

@@ -10,7 +10,7 @@ _T = TypeVar("_T")
 
 
 class Ranks:
-    """A process on its own. `runtime.mpi` has the version for several."""
+    """A single process. `runtime.mpi` has the subclass for several."""
 
     rank, size = 0, 1
 
@@ -20,7 +20,7 @@ class Ranks:
         return self.rank == 0
 
     def share_of(self, items: Sequence[_T], unit: int = 1) -> Sequence[_T]:
-        """This rank's stretch of the items, cut at multiples of `unit` if that leaves some for each."""
+        """This rank's slice of the items, cut at multiples of `unit` if that leaves some for each rank."""
         units = -(-len(items) // unit)
         if units < self.size:
             units, unit = len(items), 1
@@ -28,11 +28,11 @@ class Ranks:
         return items[start:stop]
 
     def gather(self, item: _T) -> list[_T]:
-        """What each rank passed, in their order."""
+        """The item from each rank, in the order of the ranks."""
         return [item]
 
     def broadcast(self, item: _T) -> _T:
-        """What the leader passed."""
+        """The item that rank 0 passed."""
         return item
 
     def add_up(self, array: Array) -> None:
@@ -44,7 +44,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """If one rank raises in here, all do."""
+        """A context in which an exception on one rank is raised on all."""
         yield
 
 

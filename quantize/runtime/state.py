@@ -22,7 +22,7 @@ class State:
     completion_flags: list[ir.Value] = field(default_factory=list)
 
     def zeros(self, op: Builder, name: str, like: ir.Value | None = None) -> ir.Value:
-        """A new variable. It is an input, as an initializer would only be a second copy of the zeros."""
+        """Add a variable of zeros. It is a graph input, as an initializer would store a second copy of them."""
         shape = () if like is None or like.shape is None else like.shape.numpy()
         value = op.input(name, like=ir.val("", ir.DataType.FLOAT, shape))
         self.initial[name_of(value)] = np.broadcast_to(np.float32(0), shape)

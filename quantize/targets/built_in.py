@@ -61,7 +61,7 @@ QNN = Target(
     style="groups",
 )
 
-# Its placement is that of planning/tensorflow.py, so only its widths and its way of writing a file count.
+# planning/tensorflow.py places this target's quantizers, so only its bit widths and export settings matter.
 TENSORFLOW = Target(
     "tensorflow",
     weight_bits=range(2, 17),

@@ -1,4 +1,4 @@
-"""What each `Target.style` stands for. The planner and the export ask these facts, never the style's name."""
+"""What each `Target.style` stands for. The planner and the export read these fields, never the style's name."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -12,10 +12,10 @@ class Conventions:
 
     Attributes:
         propagates_pairs: It moves a pair past pools and reshapes by itself, and has kernels that write floats.
-            So a pair stands only where a grid begins, and a Relu stays before it.
+            So a pair stands only where a new scale and zero point begin, and a Relu stays before it.
         integers_everywhere: A float operator would leave the accelerator. So each operator that can take
             integers gets them, for its constants too.
-        mixes_activation_widths: One graph may have activations of several widths.
+        mixes_activation_widths: One graph may have activations of several bit widths.
         multiplies_wide_activations: It has a kernel for the product of two 16-bit activations.
         computes_on_levels: It runs Clip, Pad, Transpose and Gather directly on integers.
         needs_fusion_barriers: It would fuse some patterns into something worse; see `exporting/fusion_barriers.py`.

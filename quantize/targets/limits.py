@@ -45,7 +45,7 @@ def fitted_options(target: Target, options: RewriteOptions) -> RewriteOptions:
 
 
 def _default_of(allowed: Sequence[int]) -> int | None:
-    """None if the usual default will do, which leaves calibration free to choose another."""
+    """The bit width to impose, or None if the usual default is allowed, which leaves calibration free to choose."""
     return None if DEFAULT_BITS in allowed else max(allowed)
 
 
@@ -89,7 +89,7 @@ def _check_float8(target: Target, widths: list[int], blocked: bool) -> None:
 
 
 def check_format(target: Target, format: ExportFormat, without_bytes: bool) -> None:
-    """`without_bytes` says that the layers read floats or 16 bits."""
+    """Refuse a format that the target cannot load. `without_bytes` means that layers read floats or 16 bits."""
     check_choice("the format", format, get_args(ExportFormat))
     if format not in target.formats:
         raise QuantizeError(f"{target.name} cannot load the format '{format}'; choose '{target.formats[0]}'")

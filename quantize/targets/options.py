@@ -44,7 +44,7 @@ class PlanRule:
 
 @dataclass(frozen=True)
 class RewriteOptions:
-    """`create_training_graph` documents each of them."""
+    """The rewriter's options, which `create_training_graph` documents."""
 
     target: Annotated[str, _flag("where the model will run: {targets}", "NAME")] = "ort-cpu"
     weight_bits: Annotated[int | None, _flag("for every weight (8)")] = None
@@ -62,7 +62,7 @@ class RewriteOptions:
         field(default=None, compare=False)
     )
     rules: Sequence[PlanRule] = ()
-    # It changes no training graph, but a format that will not do is refused before any work.
+    # The format does not affect the training graph. It is here so that a bad one is refused before any work.
     format: Annotated[ExportFormat, Flag("format", "'qoperator' writes onnxruntime's integer operators")] = (
         field(default="qdq", compare=False)
     )

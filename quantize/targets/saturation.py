@@ -13,7 +13,7 @@ from rewrites.layers import is_depthwise
 from rewrites.values import is_op
 
 SAFE_WEIGHT_BITS = 7
-# For an input that is on some grid which we cannot see.
+# This grid is assumed for an input whose quantizer is not in the plan.
 ANY_BYTES = Grid(8)
 
 

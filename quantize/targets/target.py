@@ -21,12 +21,12 @@ class Target:
 
     Attributes:
         name: What `target=` and `--target` call it.
-        weight_bits: The widths that weights may have, from 2 to 16.
-        activation_bits: The widths that activations may have, from 2 to 16.
+        weight_bits: The bit widths that weights may have, from 2 to 16.
+        activation_bits: The bit widths that activations may have, from 2 to 16.
         activations: "either" means unsigned, unless the user asks for symmetric ones.
         float8: Whether it runs float8 E4M3 in place of integers.
         block_sizes: The sizes of blocks that it runs weight-only matrix products with, if any.
-        block_bits: The widths that such weights may have.
+        block_bits: The bit widths that such weights may have.
         formats: The formats that it loads.
         layers: The operators with weights that read their other input as integers too.
         integer_outputs: The layers that also write integers.
@@ -35,15 +35,16 @@ class Target:
         float_weights: The operators whose weights it cannot load as integers.
         integer_ops: Other operators that write integers if they read only integers.
         rounds_skips: Whether an Add reads a Conv's output as it is, and its other input as integers.
-        shares_concat_grids: Whether all inputs of a Concat must lie on one grid.
+        shares_concat_grids: Whether all inputs of a Concat must have the same scale and zero point.
         isolates_reductions: Whether a Reduce operator must be kept from fusing with its neighbours.
         saturates: Whether kernels may add pairs of products in 16 bits, which limits weights to 7.
         binary_fixed_ranges: Whether the scale after Sigmoid, Softmax and Tanh must be a power of two.
         narrowest_range: No range is narrower than this.
         static: Whether it needs fixed shapes and indices that are not negative, and has no If, Loop or Scan.
         packs_weights: Whether weights of up to 4 bits may be stored as int4, behind a Cast to int8.
-        style: "pairs" puts QuantizeLinear and DequantizeLinear only where a grid is needed, and the runtime moves
-            them on. "groups" puts them around each operator that can take integers, and on its constants.
+        style: "pairs" puts QuantizeLinear and DequantizeLinear only where a new scale and zero point begin, and
+            the runtime propagates them.
+            "groups" puts them around each operator that can take integers, and on its constants.
             "onnxruntime" puts them around the operators between layers, and clamps and looks up integers.
             "tensorflow" writes them so too, but places them as tf.contrib.quantize does.
     """

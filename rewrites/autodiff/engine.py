@@ -70,7 +70,7 @@ class GradientBuilder(Builder):
         self._varying: set[ir.Value] = set()
 
     def needs(self, value: ir.Value | None) -> bool:
-        """Whether the gradient of this input is wanted. Rules need not ask: unused nodes are pruned."""
+        """Whether the gradient of this input is wanted. Rules need not check, as unused nodes are pruned."""
         return value in self._varying
 
     def sum_to_shape(self, value: ir.Value, like: ir.Value) -> ir.Value:

@@ -1,4 +1,4 @@
-"""What rules ask of a node, and the small elementwise idioms that they share."""
+"""Helpers that gradient rules share: a node's operands and attributes, and small elementwise idioms."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ def divisor(op: Builder, value: ir.Value, usable: ir.Value | None = None) -> ir.
 
 
 def positive_divisor(op: Builder, value: ir.Value) -> ir.Value:
-    """A `divisor` that also shuts out negative numbers and NaN."""
+    """A `divisor` that also treats negative numbers and NaN as unusable."""
     return divisor(op, value, usable=op.Greater(value, 0.0))
 
 

@@ -95,7 +95,7 @@ def definition_of(node: ir.Node, opset: int) -> ir.Function | None:
 
 
 def _serialized_definition(schema: Any, node: ir.Node, opset: int) -> Any:
-    """Bytes, or None. The type stubs of onnx lack these members of a schema."""
+    """The serialized function, or None. `schema` is untyped because onnx's stubs lack these members."""
     if versions := [version for version in schema.function_opset_versions if version <= opset]:
         return schema.get_function_with_opset_version(max(versions))
     versions = [version for version in schema.context_dependent_function_opset_versions if version <= opset]

@@ -82,7 +82,7 @@ def _sum_at_run_time(op: Builder, value: ir.Value, like: ir.Value) -> ir.Value:
 
 
 def identity_matrix(op: Builder, size: ir.Value, like: ir.Value) -> ir.Value:
-    """`size` is a vector of length one, and `like` gives the element type."""
+    """An identity matrix. `size` is a vector of length one, and `like` gives the element type."""
     counting = op.Range(0, op.Squeeze(size, [0]), 1)
     return op.cast(op.Equal(op.Unsqueeze(counting, [1]), counting), like=like)
 

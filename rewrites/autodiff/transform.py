@@ -18,7 +18,10 @@ GRADIENT_OPSET = 18
 
 
 def prepare_for_gradients(model: ir.Model) -> ir.Model:
-    """The model as rules expect it: a recent opset, no local functions, and shapes. It spends `model`."""
+    """The model as rules expect it: a recent opset, no local functions, and shapes.
+
+    The given model must not be used afterwards.
+    """
     model = with_opset(model, GRADIENT_OPSET)
     detach_bodies(model)
     InlinePass()(model)
@@ -31,7 +34,7 @@ def prepare_for_gradients(model: ir.Model) -> ir.Model:
 def add_gradients(model: ir.Model, of: Sequence[str], wrt: Sequence[str], prefix: str) -> ir.Model:
     """Add an input `prefix/y` for each y of `of` and an output `prefix/x` for each x of `wrt`.
 
-    It spends `model`.
+    The given model must not be used afterwards.
     """
     model = prepare_for_gradients(model)
     graph = model.graph

@@ -21,7 +21,7 @@ FOLDED = "/folded"
 
 @dataclass(frozen=True)
 class BatchNorm:
-    """What a batch normalization was, for those who train its statistics after it was folded."""
+    """The parameters of a batch normalization, kept so that its statistics can train after it was folded."""
 
     name: str
     # The layer that it was folded into, with that layer's former weight and bias, or else the node itself.

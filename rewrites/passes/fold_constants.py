@@ -58,7 +58,7 @@ def _is_foldable(node: ir.Node, variables: Collection[str], opset: int) -> bool:
 
 
 def _transposes_tied_weight(node: ir.Node) -> bool:
-    """Folding would store such a weight twice, and let the copies train apart."""
+    """Whether the node transposes a tied weight. Folding would store it twice, and the copies would diverge."""
     if not is_op(node, "Transpose") or len(input_of(node, 0).uses()) == 1:
         return False
     return all(is_op(reader, *LINEAR_OPS) for reader in node.outputs[0].consumers())

@@ -1,4 +1,4 @@
-"""Declare the oldest opset and IR version that say the same, so that older runtimes load the model."""
+"""Declare the oldest opset and IR version that keep the model's meaning, so that older runtimes load it."""
 
 import onnx
 import onnx_ir as ir
@@ -29,7 +29,7 @@ _FIRST_IR_VERSIONS = {
 
 
 def use_lowest_versions(model: ir.Model, at_least: int) -> None:
-    """The types of the model's values should be known: where one is not, its node keeps its version."""
+    """Lower the versions in place. A node whose values have unknown types may keep its version."""
     current, nodes = model.opset_imports[""], list(model.graph.all_nodes())
     if not model.functions:
         needed = (_first_opset(node, current, at_least) for node in nodes if not node.domain)

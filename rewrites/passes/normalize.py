@@ -27,7 +27,7 @@ _HIGHEST_OPSET = 27
 
 
 def flatten(model: ir.Model, lowest_opset: int, keep_identities: bool = False) -> ir.Model:
-    """The model in one graph of float32, with names, types and shapes. The given one is spent."""
+    """The model as one float32 graph with names, types and shapes. The given model must not be used afterwards."""
     detach_bodies(model)
     common.InlinePass()(model)
     model.functions.clear()

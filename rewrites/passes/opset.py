@@ -10,7 +10,7 @@ from rewrites.skeleton import large_initializers, skeleton_of
 
 
 def with_opset(model: ir.Model, at_least: int) -> ir.Model:
-    """The model itself if its opset is new enough; else a converted one, and the given model is spent."""
+    """The model itself if its opset is new enough. Otherwise a converted one, and the given one must not be used."""
     current = model.opset_imports.setdefault("", at_least)
     if current >= at_least:
         return model

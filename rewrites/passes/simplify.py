@@ -48,7 +48,7 @@ def simplify_average_pools(graph: ir.Graph) -> None:
 
 
 def lower_early_group_norms(model: ir.Model) -> None:
-    """Before opset 21 GroupNormalization has a scale per group. ONNX withdrew that form, and cannot convert it."""
+    """Decompose GroupNormalization before opset 21, whose scale per group ONNX withdrew and cannot convert."""
     found = [node for node in model.graph if is_op(node, "GroupNormalization")]
     if not found or model.opset_imports[""] >= 21:
         return

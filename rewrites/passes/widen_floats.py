@@ -14,7 +14,7 @@ _FLOAT = ir.DataType.FLOAT
 def widen_floats(model: ir.Model) -> None:
     graph = model.graph
     replaced = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
-    # Elsewhere a double is there for its precision.
+    # Unless a layer has double weights, a double is there for its precision and is kept.
     if any(is_op(node, *LINEAR_OPS) and input_of(node, 1).dtype == ir.DataType.DOUBLE for node in graph):
         replaced.add(ir.DataType.DOUBLE)
     outputs = {value: value.dtype for value in graph.outputs if value.dtype in replaced}

@@ -1,1 +1,1 @@
-"""Internal: turns a model that another tool quantized into a float model with a plan that keeps its grids."""
+"""Internal: turns another tool's QDQ model into a float model and a plan that keeps its scales and zero points."""

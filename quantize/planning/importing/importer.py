@@ -1,4 +1,4 @@
-"""Takes a QDQ model's pairs out, and plans a frozen quantizer on the same grid in the place of each."""
+"""Replaces each Q/DQ pair of a model by a planned, frozen quantizer with the same scale and zero point."""
 
 import logging
 
@@ -25,7 +25,10 @@ CAME_FLOAT = "it is float in the model as it came"
 
 
 def import_plan(model: ir.Model, target: Target, options: RewriteOptions) -> Plan | None:
-    """For a flattened model, which this edits. None if it has no grids, or if the options ask for others."""
+    """Plan a flattened QDQ model, which is modified in place.
+
+    Returns None if the model has no parameters to import, or if the options or the target need other ones.
+    """
     graph = model.graph
     if not any(is_qdq_op(node, "DequantizeLinear") for node in graph):
         return None
@@ -63,15 +66,15 @@ def _reason_to_start_anew(regions: list[QdqRegion], target: Target, options: Rew
     activations = [each for each in regions if not each.source.is_initializer()]
     weights = [each for each in regions if each.source.is_initializer() and array_of(each.source).ndim > 1]
     for asked, found in ((options.weight_bits, weights), (options.activation_bits, activations)):
-        # The model's inputs keep 8 bits, and weights of 8 may have been held to 7.
+        # The model's inputs keep 8 bits, and 8-bit weights may have been limited to 7 to avoid saturation.
         widths = {each.grid.num_bits for each in found}
-        if asked is not None and not (
-            widths and min(widths) in (asked, 7 if asked == 8 else asked) and max(widths) <= max(asked, 8)
-        ):
+        if asked is None:
+            continue
+        narrowest = (7, 8) if asked == 8 else (asked,)
+        if not widths or min(widths) not in narrowest or max(widths) > max(asked, 8):
             return f"{asked} bits were asked for"
-    if options.block_size is not None and options.block_size not in {
-        each.stored.block_size for each in weights
-    }:
+    block_sizes = {each.stored.block_size for each in weights}
+    if options.block_size is not None and options.block_size not in block_sizes:
         return f"blocks of {options.block_size} were asked for"
     if options.float8 and not all(each.grid.is_float8 for each in regions):
         return "float8 was asked for"
@@ -105,7 +108,7 @@ def _can_run(target: Target, region: QdqRegion) -> bool:
 
 
 def _has_binary_scale(region: QdqRegion) -> bool:
-    """Only a Sigmoid or Tanh of 16 bits cannot do without."""
+    """Whether the region has the fixed power-of-two scale that a 16-bit Sigmoid or Tanh needs. Others always pass."""
     writer, stored = region.source.producer(), region.stored
     if region.grid.num_bits < 16 or writer is None or not is_op(writer, "Sigmoid", "Tanh"):
         return True
@@ -117,7 +120,7 @@ def _has_binary_scale(region: QdqRegion) -> bool:
 class _Importer:
     def __init__(self, plan: Plan) -> None:
         self.plan, self._op = plan, Builder(plan.graph)
-        # A weight that several nodes read on one grid stays one tensor.
+        # A weight that several nodes read with the same scale and zero point stays one tensor.
         self._weights: dict[tuple[object, ...], ir.Value] = {}
 
     def take_out(self, region: QdqRegion) -> None:
@@ -146,7 +149,7 @@ class _Importer:
         return self._weights[key]
 
     def _activation(self, region: QdqRegion) -> ir.Value:
-        """A Clip keeps the clamp in the float model too, as it may be standing in for a Relu."""
+        """Plan an activation's quantizer. A Clip keeps its clamp in the float model, as it may stand for a Relu."""
         op, source = self._op, region.source
         with op.scope(f"{source.name}/imported"):
             if region.stored.axis is None:

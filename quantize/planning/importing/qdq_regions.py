@@ -16,12 +16,12 @@ from rewrites.values import array_of, constant_of, input_of, is_op, optional_inp
 
 @dataclass(frozen=True)
 class QdqRegion:
-    """Integers on one grid, from where they are made or stored to each DequantizeLinear that ends them."""
+    """Integers with one scale and zero point, from where they are made or stored to each DequantizeLinear."""
 
     # A QuantizeLinear, or the first reader of stored integers.
     start: ir.Node
     stored: StoredParameters
-    # The nodes that move or clamp the integers, and the ends.
+    # The inner nodes move or clamp the integers, and the ends are the DequantizeLinear nodes.
     inner: list[ir.Node]
     ends: list[ir.Node]
 
@@ -39,7 +39,7 @@ class QdqRegion:
 
     @property
     def first_clamp(self) -> ir.Node | None:
-        """A Clip that alone reads an activation's fresh integers, which is how a narrow grid is written."""
+        """The Clip that alone reads an activation's QuantizeLinear, if any. That is how a narrow grid is written."""
         reader = None if self.source.is_initializer() else only_reader(self.start.outputs[0])
         return reader if is_op(reader, "Clip") else None
 
@@ -58,7 +58,7 @@ class QdqRegion:
 
 
 def qdq_regions_in(graph: ir.Graph) -> Iterator[QdqRegion]:
-    """Integers that anything else reads, such as a QLinearConv or the graph's outputs, are in no stretch."""
+    """The graph's regions. Integers that anything else reads, such as a QLinearConv or an output, are in none."""
     for node in graph:
         x = node.inputs[0] if node.inputs else None
         if is_qdq_op(node, "QuantizeLinear"):
@@ -90,26 +90,24 @@ def _follow(
                 or (is_op(reader, "Clip") and clamp_bounds(reader))
             ):
                 inner.append(reader)
-                values += reader.outputs[: None if is_op(reader, "Split") else 1]
+                values += reader.outputs if is_op(reader, "Split") else reader.outputs[:1]
             else:
                 return None
-    grids = [
-        StoredParameters.importable(node) for node in (*ends, *[start] * is_qdq_op(start, "QuantizeLinear"))
-    ]
-    if (
-        not ends
-        or (stored := grids[0]) is None
-        or any(each is None or each.key != stored.key for each in grids)
-    ):
+    if not ends:
+        return None
+    nodes = [*ends, start] if is_qdq_op(start, "QuantizeLinear") else ends
+    parameters = [StoredParameters.importable(node) for node in nodes]
+    stored = parameters[0]
+    if stored is None or any(each is None or each.key != stored.key for each in parameters):
         return None
     if inner and (stored.axis is not None or any(_pads_with_other(node, stored) for node in inner)):
         return None
     is_plain_bias = (
         ends == [start] and not stored.zero_point.any() and len(input_of(start, 0).shape or ()) <= 1
     )
-    return (
-        QdqRegion(start, stored, inner, ends) if stored.dtype != ir.DataType.INT32 or is_plain_bias else None
-    )
+    if stored.dtype == ir.DataType.INT32 and not is_plain_bias:
+        return None
+    return QdqRegion(start, stored, inner, ends)
 
 
 def _pads_with_other(node: ir.Node, stored: StoredParameters) -> bool:

@@ -1,4 +1,4 @@
-"""From a QDQ model's scale and zero point to the grid and the range that give them again."""
+"""Converts a QDQ model's scale and zero point to a grid and a range that reproduce them."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -18,7 +18,7 @@ _TYPES = ("INT4", "UINT4", "INT8", "UINT8", "INT16", "UINT16", "INT32", "FLOAT8E
 class StoredParameters(QdqParameters):
     @classmethod
     def importable(cls, node: ir.Node) -> Self | None:
-        """None unless the parameters are constant, and our quantizers can follow them."""
+        """The node's parameters. None unless they are constant and our quantizers can reproduce them."""
         found = cls.of(node)
         if found is None or found.dtype.name not in _TYPES or not attribute(node, "saturate", 1):
             return None
@@ -36,19 +36,20 @@ class StoredParameters(QdqParameters):
         return replace(found, axis=found.axis % len(x.shape)) if fits else None
 
     def grid(self, used: tuple[int, int]) -> Grid:
-        """Ours with the same levels. A tool that kept to fewer bits than the type has shows that in the `used` ones."""
+        """The grid with the same levels. The `used` levels show if the tool kept to fewer bits than the type has."""
         if self.dtype.is_floating_point():
             return FLOAT8
         if self.dtype.is_signed() and not self.zero_point.any():
             bits = max(max(used[1], -used[0] - 1).bit_length() + 1, 2)
-            bits = bits if max(used[1], -used[0]) >= (1 << (bits - 1)) - 1 > 0 else self.dtype.bitwidth
+            if not max(used[1], -used[0]) >= (1 << (bits - 1)) - 1 > 0:
+                bits = self.dtype.bitwidth
             return Grid(bits, used[0] > -(1 << (bits - 1)), True, "onnx")
         bits = max(used[1].bit_length(), 2)
         is_narrower = not self.dtype.is_signed() and self.zero_point.max() <= used[1] == (1 << bits) - 1
         return Grid(bits if is_narrower else self.dtype.bitwidth, rounding="onnx")
 
     def range_on(self, grid: Grid) -> tuple[Array, Array, Imported]:
-        """The two ends for each channel, or for each block in the order of `Blocks.rows`."""
+        """The range of each channel, or of each block in the order of `Blocks.rows`, and what it cannot reproduce."""
         scale, zero_point = (
             (each.T if self.block_size and self.axis == 0 else each).ravel()
             for each in (self.scale, self.zero_point)
@@ -57,7 +58,7 @@ class StoredParameters(QdqParameters):
         span = scale * np.float32(grid.levels[1] if grid.signed else grid.steps)
         low = (offset - zero_point) * scale
         best_low, best_high = (-span, span) if grid.signed else (low, low + span)
-        # The product and the later division each round, so a neighbouring span may be the one that comes back.
+        # The product and the later division each round, so a neighbouring span may be the one that gives the scale.
         for neighbour in (np.nextafter(span, np.float32(0)), np.nextafter(span, np.float32(np.inf))):
             ends = (-neighbour, neighbour) if grid.signed else (low, low + neighbour)
             exact = grid.scale(NUMPY, *ends) == scale

@@ -15,7 +15,7 @@ def suits_kernel(update: AdamUpdate) -> bool:
 
 
 def add_adam_kernel(op: Builder, state: State, update: AdamUpdate) -> None:
-    """Where that is safe, the variable too is updated in place."""
+    """Add the kernel, which updates the averages in place, and the variable too where that is safe."""
     variable, rate, factor = update.variable, update.rate.astype(np.float32), update.factor
     in_place = _is_unread_after(update.gradient, variable)
     averages = [state.zeros(op, f"optimizer/{variable.name}/{name}", variable) for name in ("mean", "square")]
@@ -49,7 +49,7 @@ def _is_unread_after(gradient: ir.Value, variable: ir.Value) -> bool:
 
 
 def _all_precede(nodes: set[ir.Node], value: ir.Value) -> bool:
-    """A search by breadth, which for a weight's quantizer and its gradient ends after two nodes."""
+    """Whether the value depends on all these nodes. The search is breadth-first, so for a weight it ends early."""
     queue, seen = [value.producer()], set[ir.Node]()
     for node in queue:
         if nodes <= seen:

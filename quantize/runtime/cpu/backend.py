@@ -29,7 +29,7 @@ class CpuBackend(Backend):
 
     @property
     def kernels(self) -> Collection[str]:
-        """What kernels/ort/library.cc registers."""
+        """The operators that kernels/ort/library.cc registers."""
         return PRIVATE_OPS | SIGNATURES.keys()
 
     @property

@@ -16,8 +16,12 @@ class CheapenGradientsPass(ir.passes.InPlacePass):
         graph, modified = model.graph, False
         op = Builder(graph, "plain")
         for node in list(graph):
-            rewrite = _attention if is_op(node, "Attention") else _choice if is_op(node, "Where") else None
-            if rewrite is not None and (y := rewrite(op, node)) is not None:
+            y = None
+            if is_op(node, "Attention"):
+                y = _attention(op, node)
+            elif is_op(node, "Where"):
+                y = _constant_branch(node)
+            if y is not None:
                 replace_value(op, node.outputs[0], y)
                 modified = True
         if modified:
@@ -27,7 +31,7 @@ class CheapenGradientsPass(ir.passes.InPlacePass):
 
 
 def _attention(op: Builder, node: ir.Node) -> ir.Value | None:
-    """The operator's own gradient computes the scores again, and handles masks and caches that are not there."""
+    """Decompose a plain Attention, whose own gradient would recompute the scores and handle masks and caches."""
     shapes = [static_shape(x) or () for x in node.inputs if x is not None]
     if len(shapes) != 3 or len(node.outputs) != 1 or {len(shape) for shape in shapes} != {4}:
         return None
@@ -41,7 +45,7 @@ def _attention(op: Builder, node: ir.Node) -> ir.Value | None:
     return op.MatMul(op.Softmax(op.MatMul(scaled, op.Transpose(k, perm=[0, 1, 3, 2])), axis=-1), v)
 
 
-def _choice(_: Builder, node: ir.Node) -> ir.Value | None:
+def _constant_branch(node: ir.Node) -> ir.Value | None:
     condition, shape = input_of(node, 0), static_shape(node.outputs[0])
     # An initializer may be a variable.
     tensor = None if condition.is_initializer() else constant_tensor(condition)

@@ -1,7 +1,7 @@
 """Keeps images with their channels last, which is how the native convolutions and pools take them.
 
-A node that is rewritten computes the *twin* of its output, and a Transpose turns that back. The next node
-looks through the Transpose, so that in the end only those at the borders of a network are read.
+A rewritten node computes its output in channels-last layout (NHWC), and a Transpose turns that back. The next
+node looks through the Transpose, so that in the end only the Transposes at the borders of a network remain.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,25 +18,25 @@ _MARK = "onnx_qat.from_channels_last"
 
 
 def last_order(rank: int) -> list[int]:
-    """For each axis of a twin, the axis of the original that it is."""
+    """The permutation from channels-first to channels-last layout."""
     return [0, *range(2, rank), 1]
 
 
 def first_order(rank: int) -> list[int]:
-    """For each axis of the original, the axis of the twin that it is."""
+    """The permutation from channels-last to channels-first layout."""
     return [0, rank - 1, *range(1, rank - 1)]
 
 
-def twin_of(value: ir.Value | None) -> ir.Value | None:
-    """The value with its channels last, if that costs nothing."""
+def nhwc_of(value: ir.Value | None) -> ir.Value | None:
+    """The channels-last tensor that this value was transposed from, if there is one."""
     node = None if value is None else value.producer()
     return node.inputs[0] if node is not None and _MARK in node.metadata_props else None
 
 
 def to_last(op: Builder, x: ir.Value, rank: int) -> ir.Value:
     """x with its channels last. All readers share one Transpose."""
-    if (twin := twin_of(x)) is not None:
-        return twin
+    if (nhwc := nhwc_of(x)) is not None:
+        return nhwc
     order = last_order(rank)
     for reader in x.consumers():
         if is_op(reader, "Transpose") and reader.meta.get(_MARK) is op:
@@ -46,27 +46,27 @@ def to_last(op: Builder, x: ir.Value, rank: int) -> ir.Value:
     return node.outputs[0]
 
 
-def to_first(op: Builder, twin: ir.Value, like: ir.Value, rank: int) -> ir.Value:
-    """The value `like`, from its twin, which this also gives a type and a shape."""
+def to_first(op: Builder, nhwc: ir.Value, like: ir.Value, rank: int) -> ir.Value:
+    """Transpose `nhwc` back to replace the value `like`. This also sets the type and the shape of `nhwc`."""
     dims = like.shape.dims if like.shape is not None and len(like.shape) == rank else (None,) * rank
-    twin.type = like.type or twin.type
-    twin.shape = ir.Shape([dims[axis] for axis in last_order(rank)])
-    node = op.node("Transpose", twin, perm=first_order(rank))
+    nhwc.type = like.type or nhwc.type
+    nhwc.shape = ir.Shape([dims[axis] for axis in last_order(rank)])
+    node = op.node("Transpose", nhwc, perm=first_order(rank))
     node.metadata_props[_MARK] = "1"
     return node.outputs[0]
 
 
-def twin_rank(*values: ir.Value | None) -> int | None:
-    """The rank of the first of these that has a twin."""
-    return next((rank_of(twin) for twin in map(twin_of, values) if twin is not None), None)
+def nhwc_rank(*values: ir.Value | None) -> int | None:
+    """The rank of the first of these values that has a channels-last form."""
+    return next((rank_of(nhwc) for nhwc in map(nhwc_of, values) if nhwc is not None), None)
 
 
 def native(op: Builder, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-    """The float output of a kernel."""
+    """Add a node for one of our kernels, and return its float output."""
     return op.custom(op_type, *inputs, like=[ir.val("", ir.DataType.FLOAT)], **attributes).outputs[0]
 
 
-# What stands for each output of the node, or None to leave it as it is.
+# A rule returns a replacement for each output of the node, or None to leave the node as it is.
 Rule = Callable[[Builder, ir.Node], Sequence[ir.Value] | None]
 Rules = dict[tuple[str, str], Rule]
 
@@ -100,7 +100,7 @@ def elementwise_kernel(*images: int) -> Rule:
     """The rule for one of our operators whose first output is elementwise in the inputs at these positions."""
 
     def rule(op: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
-        rank = twin_rank(*(node.inputs[index] for index in images))
+        rank = nhwc_rank(*(node.inputs[index] for index in images))
         if rank is None or attribute(node, "per_channel"):
             return None
         inputs = list(node.inputs)

@@ -8,10 +8,10 @@ from quantize.runtime.cpu.channels_last import (
     first_order,
     last_order,
     native,
+    nhwc_of,
+    nhwc_rank,
     to_first,
     to_last,
-    twin_of,
-    twin_rank,
 )
 from quantize.runtime.cpu.native_layers import Results, per_channel_arithmetic
 from rewrites.builder import Builder
@@ -24,14 +24,17 @@ _ELEMENTWISE = """
 
 
 def elementwise(op: Builder, node: ir.Node) -> Results:
-    rank = twin_rank(*node.inputs)
+    rank = nhwc_rank(*node.inputs)
     ranks = [0 if x is None or static_shape(x) == (1,) else rank_of(x) for x in node.inputs]
     if rank is None or any(each is None or each > rank for each in ranks):
         return None
-    inputs = [
-        to_last(op, op.Unsqueeze(x, list(range(rank - own))) if own < rank else x, rank) if x and own else x
-        for x, own in zip(node.inputs, ranks, strict=True)
-    ]
+    inputs = []
+    for x, own_rank in zip(node.inputs, ranks, strict=True):
+        if x is not None and own_rank:
+            if own_rank < rank:
+                x = op.Unsqueeze(x, list(range(rank - own_rank)))
+            x = to_last(op, x, rank)
+        inputs.append(x)
     return [to_first(op, copy_node(op, node, inputs).outputs[0], node.outputs[0], rank)]
 
 
@@ -40,7 +43,7 @@ def arithmetic(op: Builder, node: ir.Node) -> Results:
 
 
 def concat(op: Builder, node: ir.Node) -> Results:
-    if (rank := twin_rank(*node.inputs)) is None:
+    if (rank := nhwc_rank(*node.inputs)) is None:
         return None
     parts = [to_last(op, x, rank) for x in node.inputs if x is not None]
     y = op.Concat(*parts, axis=first_order(rank)[attribute(node, "axis")])
@@ -48,69 +51,69 @@ def concat(op: Builder, node: ir.Node) -> Results:
 
 
 def slice_(op: Builder, node: ir.Node) -> Results:
-    rank, axes = twin_rank(node.inputs[0]), constant_of(optional_input(node, 3))
+    rank, axes = nhwc_rank(node.inputs[0]), constant_of(optional_input(node, 3))
     if rank is None or axes is None:
         return None
     moved = op.constant([first_order(rank)[axis] for axis in axes.tolist()], like=node.inputs[3])
-    y = op.Slice(twin_of(node.inputs[0]), *node.inputs[1:3], moved, optional_input(node, 4))
+    y = op.Slice(nhwc_of(node.inputs[0]), *node.inputs[1:3], moved, optional_input(node, 4))
     return [to_first(op, y, node.outputs[0], rank)]
 
 
 def expand(op: Builder, node: ir.Node) -> Results:
-    rank, shape = twin_rank(node.inputs[0]), input_of(node, 1)
+    rank, shape = nhwc_rank(node.inputs[0]), input_of(node, 1)
     if rank is None or static_shape(shape) != (rank,):
         return None
-    y = op.Expand(twin_of(node.inputs[0]), op.Gather(shape, last_order(rank)))
+    y = op.Expand(nhwc_of(node.inputs[0]), op.Gather(shape, last_order(rank)))
     return [to_first(op, y, node.outputs[0], rank)]
 
 
 def shape(op: Builder, node: ir.Node) -> Results:
-    if (rank := twin_rank(node.inputs[0])) is None:
+    if (rank := nhwc_rank(node.inputs[0])) is None:
         return None
     axes = first_order(rank)[attribute(node, "start") : attribute(node, "end")]
-    return [op.Gather(op.Shape(twin_of(node.inputs[0])), axes)] if axes else None
+    return [op.Gather(op.Shape(nhwc_of(node.inputs[0])), axes)] if axes else None
 
 
-def whatever_the_order(op: Builder, node: ir.Node) -> Results:
-    twin = twin_of(node.inputs[0])
-    return None if twin is None else copy_node(op, node, [twin, *node.inputs[1:]]).outputs
+def layout_independent(op: Builder, node: ir.Node) -> Results:
+    nhwc = nhwc_of(node.inputs[0])
+    return None if nhwc is None else copy_node(op, node, [nhwc, *node.inputs[1:]]).outputs
 
 
 def transpose(op: Builder, node: ir.Node) -> Results:
-    twin, rank = twin_of(node.inputs[0]), twin_rank(node.inputs[0])
-    if twin is None or rank is None or list(attribute(node, "perm", ())) != last_order(rank):
+    nhwc, rank = nhwc_of(node.inputs[0]), nhwc_rank(node.inputs[0])
+    if nhwc is None or rank is None or list(attribute(node, "perm", ())) != last_order(rank):
         return None
-    return [twin]
+    return [nhwc]
 
 
 def global_average_pool(op: Builder, node: ir.Node) -> Results:
-    twin, rank = twin_of(node.inputs[0]), twin_rank(node.inputs[0])
-    if twin is None or rank is None:
+    nhwc, rank = nhwc_of(node.inputs[0]), nhwc_rank(node.inputs[0])
+    if nhwc is None or rank is None:
         return None
-    y = op.reduce("ReduceMean", twin, range(1, rank - 1), keepdims=True)
+    y = op.reduce("ReduceMean", nhwc, range(1, rank - 1), keepdims=True)
     return [to_first(op, y, node.outputs[0], rank)]
 
 
 def reduction(op: Builder, node: ir.Node) -> Results:
     """Sums over all axes but the last, such as the gradient of a bias, get a kernel in either layout."""
     x, keeps = input_of(node, 0), attribute(node, "keepdims", 1)
-    twin, rank, given = twin_of(x), rank_of(x), constant_of(optional_input(node, 1))
+    nhwc, rank, given = nhwc_of(x), rank_of(x), constant_of(optional_input(node, 1))
     axes = attribute(node, "axes") if given is None else given.tolist()
     if axes is None and len(node.inputs) == 1 and not keeps and not attribute(node, "noop_with_empty_axes"):
-        return whatever_the_order(op, node)
+        return layout_independent(op, node)
     if not rank or not axes:
         return None
-    axes = sorted(axis % rank if twin is None else first_order(rank)[axis] for axis in axes)
+    axes = sorted(axis % rank if nhwc is None else first_order(rank)[axis] for axis in axes)
     is_sum = node.op_type in ("ReduceSum", "ReduceMean") and x.dtype == ir.DataType.FLOAT
     if is_sum and axes == list(range(rank - 1)):
-        y = native(op, "SumRows", twin or x, mean=node.op_type == "ReduceMean")
+        y = native(op, "SumRows", nhwc or x, mean=node.op_type == "ReduceMean")
         y = op.Unsqueeze(y, axes) if keeps else y
     # Without the other spatial axes, those that remain are in the same order in both layouts.
-    elif twin is not None and (keeps or rank - 1 in axes or set(axes) >= set(range(1, rank - 1))):
-        y = op.reduce(node.op_type, twin, axes, keepdims=keeps)
+    elif nhwc is not None and (keeps or rank - 1 in axes or set(axes) >= set(range(1, rank - 1))):
+        y = op.reduce(node.op_type, nhwc, axes, keepdims=keeps)
     else:
         return None
-    return [to_first(op, y, node.outputs[0], rank) if keeps and twin is not None else y]
+    return [to_first(op, y, node.outputs[0], rank) if keeps and nhwc is not None else y]
 
 
 FOLLOWING_RULES: Rules = {
@@ -121,7 +124,7 @@ FOLLOWING_RULES: Rules = {
     ("", "Expand"): expand,
     ("", "GlobalAveragePool"): global_average_pool,
     ("", "Shape"): shape,
-    ("", "Size"): whatever_the_order,
+    ("", "Size"): layout_independent,
     ("", "Slice"): slice_,
     ("", "Transpose"): transpose,
 }

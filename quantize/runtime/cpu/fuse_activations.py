@@ -15,12 +15,12 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def activated(op_type: str) -> str:
-    """The kernel that applies an activation and then does what this operator does."""
+    """The op type of the kernel that applies an activation and then this operator."""
     return f"Activated{op_type}"
 
 
 class FuseActivationsPass(ir.passes.InPlacePass):
-    """Fuse each activation that only quantizers and their gradients read. No result changes by a bit."""
+    """Fuse each activation that only quantizers and their gradients read. Results stay bit-identical."""
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         fused = [_fuse(node) for node in list(model.graph) if is_op(node, "Relu", "Clip")]

@@ -14,7 +14,7 @@ from rewrites.values import constant_of, input_of, is_op
 class FuseGeluPass(ir.passes.InPlacePass):
     """Replace the five nodes by the kernel ExactGelu, whose gradient needs none of their outputs.
 
-    The initializers named in `variables` are no constants.
+    The initializers named in `variables` do not count as constants.
     """
 
     def __init__(self, variables: Collection[str]) -> None:
@@ -25,7 +25,7 @@ class FuseGeluPass(ir.passes.InPlacePass):
         graph = model.graph
         matches = [match for node in graph if is_op(node, "Erf") and (match := self._match(node))]
         op = Builder(graph, "gelu")
-        # Backwards, as the output of one may be the input of the next.
+        # The matches are replaced last to first, as the output of one may be the input of the next.
         for x, y in reversed(matches):
             last, fused = y.producer(), op.custom("ExactGelu", x, like=[y])
             assert last is not None

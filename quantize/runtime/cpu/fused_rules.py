@@ -23,16 +23,16 @@ def _along_last_axis(node: ir.Node) -> bool:
 
 
 def max_pool(op: GradientBuilder, node: ir.Node, dy: ir.Value, *others: ir.Value | None) -> Gradients:
-    """Lowering removes the Transposes."""
+    """Use the channels-last kernel, between Transposes that lowering removes later."""
     if (window := max_pool_window(node)) is None:
         return _standard(op, node, dy, *others)
     x, rank = input_of(node, 0), window.rank + 2
-    twins = (op.Transpose(each, perm=last_order(rank)) for each in (x, dy))
-    return [to_first(op, native(op, "ChannelsLastMaxPoolGrad", *twins, **window.attributes()), x, rank)]
+    images = (op.Transpose(each, perm=last_order(rank)) for each in (x, dy))
+    return [to_first(op, native(op, "ChannelsLastMaxPoolGrad", *images, **window.attributes()), x, rank)]
 
 
 def batch_normalization(op: GradientBuilder, node: ir.Node, *dys: ir.Value | None) -> Gradients:
-    """As arithmetic per channel, which lowering has kernels for."""
+    """Differentiate it as per-channel arithmetic, for which lowering has kernels."""
     x, gamma, beta, mean, variance = inputs = operands(node)
     rank, is_float = rank_of(x), all(each.dtype == ir.DataType.FLOAT for each in inputs)
     if rank is None or rank not in RANKS or not is_float or len(dys) > 1 or attribute(node, "training_mode"):
@@ -70,7 +70,7 @@ def gelu(op: GradientBuilder, node: ir.Node, dy: ir.Value) -> Gradients:
 
 
 def gather(op: GradientBuilder, node: ir.Node, dy: ir.Value) -> Gradients:
-    """The standard form starts from a table of zeros, which onnxruntime would keep as a constant."""
+    """Use GatherGrad, as the standard rule starts from a table of zeros that onnxruntime keeps as a constant."""
     table, indices = operands(node)
     if table.dtype != ir.DataType.FLOAT or rank_of(table) != 2 or attribute(node, "axis", 0) != 0:
         return _standard(op, node, dy)

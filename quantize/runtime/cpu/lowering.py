@@ -6,14 +6,14 @@ import onnx_ir as ir
 
 from quantize.operators.op_types import QUANTIZER_GRAD, QUANTIZERS, VARIABLE_QUANTIZERS
 from quantize.runtime.cpu.channels_last import ChannelsLastPass, Rules, elementwise_kernel
-from quantize.runtime.cpu.follow_layout import FOLLOWING_RULES, whatever_the_order
+from quantize.runtime.cpu.follow_layout import FOLLOWING_RULES, layout_independent
 from quantize.runtime.cpu.fuse_activations import FuseActivationsPass, activated
 from quantize.runtime.cpu.native_layers import LAYER_RULES
 from rewrites.builder import DOMAIN
 from rewrites.collector import collector_paused
 from rewrites.signatures import complete_nodes
 
-# The kernels that no saved model holds.
+# No saved model holds these operators.
 PRIVATE_OPS = frozenset(
     {
         *map(activated, (*VARIABLE_QUANTIZERS, QUANTIZER_GRAD)),
@@ -31,8 +31,8 @@ _RULES: Rules = {
     **FOLLOWING_RULES,
     **{(DOMAIN, op_type): elementwise_kernel(0) for op_type in _UNARY},
     **{(DOMAIN, op_type): elementwise_kernel(0, 1) for op_type in _BINARY},
-    (DOMAIN, "After"): whatever_the_order,
-    (DOMAIN, "Histogram"): whatever_the_order,
+    (DOMAIN, "After"): layout_independent,
+    (DOMAIN, "Histogram"): layout_independent,
 }
 # Without one of these, no rule applies.
 _STARTING_POINTS = {"Conv", "ConvGradInput", "ConvGradWeight", "Relu", "Clip", "ReduceSum"}

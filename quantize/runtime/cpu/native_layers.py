@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from quantize.runtime.cpu.channels_last import RANKS, Rules, native, to_first, to_last, twin_of, twin_rank
+from quantize.runtime.cpu.channels_last import RANKS, Rules, native, nhwc_of, nhwc_rank, to_first, to_last
 from rewrites.autodiff.shapes import known_dims
 from rewrites.autodiff.windows import Window, with_explicit_pads
 from rewrites.builder import DOMAIN, Builder
 from rewrites.values import attribute, input_of, optional_input, static_shape
 
-# Each group is a product of its own, whose vectors hold its filters.
+# The kernel runs a product for each group and vectorizes it over the filters, so it needs at least this many.
 _FEWEST_FILTERS_IN_A_GROUP = 4
 
 Results = Sequence[ir.Value] | None
@@ -32,13 +32,13 @@ def _convolution(op: Builder, node: ir.Node, window: Window, *inputs: ir.Value |
 
 
 def conv_or_input_gradient(op: Builder, node: ir.Node) -> Results:
-    """Both take images, the weight and a vector."""
+    """The rule for Conv and ConvGradInput, which both take images, the weight and a vector."""
     images, w = input_of(node, 0), input_of(node, 1)
     if (window := _convolution_window(node, w)) is None:
         return None
     rank = window.rank + 2
-    twin = _convolution(op, node, window, to_last(op, images, rank), w, optional_input(node, 2))
-    return [to_first(op, twin, node.outputs[0], rank)]
+    nhwc = _convolution(op, node, window, to_last(op, images, rank), w, optional_input(node, 2))
+    return [to_first(op, nhwc, node.outputs[0], rank)]
 
 
 def weight_gradient(op: Builder, node: ir.Node) -> Results:
@@ -71,36 +71,37 @@ def max_pool_window(node: ir.Node) -> Window | None:
 
 
 def max_pool(op: Builder, node: ir.Node) -> Results:
-    twin = twin_of(node.inputs[0])
-    if twin is None or (window := max_pool_window(node)) is None:
+    nhwc = nhwc_of(node.inputs[0])
+    if nhwc is None or (window := max_pool_window(node)) is None:
         return None
-    y = native(op, "ChannelsLastMaxPool", twin, **window.attributes())
+    y = native(op, "ChannelsLastMaxPool", nhwc, **window.attributes())
     return [to_first(op, y, node.outputs[0], window.rank + 2)]
 
 
 def batch_normalization(op: Builder, node: ir.Node) -> Results:
-    """With stored statistics it is a scale and a shift."""
+    """Lower a batch normalization with stored statistics to a scale and a shift."""
     x, gamma, beta, mean, variance = (input_of(node, index) for index in range(5))
-    rank, is_float = twin_rank(x), all(each.dtype == ir.DataType.FLOAT for each in (x, gamma, mean))
+    rank, is_float = nhwc_rank(x), all(each.dtype == ir.DataType.FLOAT for each in (x, gamma, mean))
     if rank is None or not is_float or len(node.outputs) > 1 or attribute(node, "training_mode"):
         return None
     scale = op.Div(gamma, op.Sqrt(op.Add(variance, attribute(node, "epsilon", 1e-5))))
-    y = native(op, "ScaleAndShift", twin_of(x), scale, op.Sub(beta, op.Mul(mean, scale)))
+    y = native(op, "ScaleAndShift", nhwc_of(x), scale, op.Sub(beta, op.Mul(mean, scale)))
     return [to_first(op, y, node.outputs[0], rank)]
 
 
 def per_channel_arithmetic(op: Builder, node: ir.Node) -> Results:
-    """An Add, Sub or Mul of images and one number per channel, which onnxruntime does a pixel at a time."""
+    """Lower an Add, Sub or Mul by one number per channel, which onnxruntime would run a pixel at a time."""
     x, other = input_of(node, 0), input_of(node, 1)
-    if node.op_type != "Sub" and twin_of(x) is None:
+    if node.op_type != "Sub" and nhwc_of(x) is None:
         x, other = other, x
-    rank, channels, shape = twin_rank(x), known_dims(x, 1, 2), static_shape(other)
+    rank, channels, shape = nhwc_rank(x), known_dims(x, 1, 2), static_shape(other)
     if rank is None or channels is None or shape is None or other.dtype != ir.DataType.FLOAT:
         return None
     if [1] * (rank - len(shape)) + list(shape) != [1, *channels] + [1] * (rank - 2):
         return None
     vector = op.Reshape(op.Neg(other) if node.op_type == "Sub" else other, [-1])
-    y = native(op, "ScaleAndShift", twin_of(x), *([vector] if node.op_type == "Mul" else [None, vector]))
+    scale_and_shift = [vector] if node.op_type == "Mul" else [None, vector]
+    y = native(op, "ScaleAndShift", nhwc_of(x), *scale_and_shift)
     return [to_first(op, y, node.outputs[0], rank)]
 
 

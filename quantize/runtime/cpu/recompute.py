@@ -1,4 +1,4 @@
-"""Trades a pass over memory for the memory itself.
+"""Saves memory by recomputing the quantizers' outputs in the backward pass.
 
 The backward pass reads both a quantizer's input and its output. The output follows from the input and the
 range, so it need not be kept.
@@ -47,7 +47,7 @@ def quantize_again(op: Builder, forward: Collection[ir.Node], gradients: Iterabl
 
 
 def _repeat(op: Builder, quantizer: ir.Node, after: ir.Value, before: ir.Node) -> dict[ir.Value, ir.Value]:
-    """The copy's output and range, by those of the quantizer.
+    """Insert a copy of the quantizer, and map the quantizer's output and range to the copy's.
 
     The quantizer's gradient then reads the copy's range, so no update of a weight can come before the copy.
     """
