@@ -27,7 +27,7 @@ from rewrites.loading import ModelSource
 from rewrites.options import options_among
 from rewrites.values import name_of
 
-# An export is verified on at most so many samples, and at least so many, within so many bytes.
+# An export is verified on 32 samples, or on as few as 8 if they would exceed 5 MB.
 _SAMPLES_TO_VERIFY = 32, 8, 5e6
 
 
@@ -52,7 +52,7 @@ def calibrate(
         data: A path, a mapping of input name to array, or an iterable of batches; see docs/data.md.
         calibrator: How activations get their ranges. "auto" searches them, and also corrects the weights and
             biases. "minmax", "ema", "percentile", "mse" and "entropy" only set ranges.
-        reconstruct: Also fit each layer anew to the float model's outputs. It takes minutes, and pays below 7 bits.
+        reconstruct: Also refit each layer to the float model's outputs. It takes minutes, and helps below 7 bits.
         average_bits: From 4 to 8: give 4 bits to the least sensitive weights until this is their average.
         calibration_samples: Use at most this many samples, drawn at random.
         seed: Decides that draw.
@@ -110,7 +110,7 @@ def train(
         loss: "distill" follows the float model, "cross-entropy" the labels. The default is "both" if the
             data has labels, and else "distill". For a QDQ model with labels and no teacher it is "cross-entropy".
         optimizer: "adam", or "sgd" with momentum.
-        learning_rate: One rate for all parameters. By default each channel gets its own.
+        learning_rate: One learning rate for all parameters. By default each channel gets its own.
         schedule: "cosine", after a short warm-up, or "constant".
         label_output: The output that the labels belong to, if not the first.
         micro_batch_size: Run at most this many samples at once, and add up their gradients. It saves memory.

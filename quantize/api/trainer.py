@@ -46,7 +46,7 @@ class Trainer:
 
     @property
     def steps_taken(self) -> int:
-        """Including those before the checkpoint that it resumed."""
+        """The number of steps taken, including those before a resumed checkpoint."""
         return self._run.fit.state.step
 
     @property

@@ -1,7 +1,7 @@
-"""Layer by layer, bring the quantized model's outputs back to the float model's.
+"""Bias correction and GPTQ, which bring each layer's output back to the float model's.
 
-Each layer sees the inputs that the quantized layers before it really give. Its bias takes the mean error.
-Its rounding may compensate, and weights of few bits are first fitted anew by least squares.
+Each layer is corrected on the inputs that the quantized layers before it produce. Its bias absorbs the mean
+error. Its weights may be rounded by GPTQ, and at a low bit width they are first refitted by least squares.
 """
 
 import math
@@ -29,26 +29,26 @@ from rewrites.errors import QuantizeError
 from rewrites.layers import LINEAR_OPS
 from rewrites.values import Array, array_of, assign, input_of, is_op, name_of
 
-# Output positions to learn from, unless a reconstruction of a wide layer needs more.
+# A layer is corrected on this many output positions, or on more if a wide layer is reconstructed.
 _ROWS = 16384
 _ROWS_PER_INPUT = 16
 _FEWEST_ROWS = 16
-# With fewer, adding to a covariance takes longer than computing what to add.
+# With fewer rows, adding to a covariance takes longer than computing what to add.
 _ROWS_AT_ONCE = 1024
-# Inputs make up for each other only within runs of this length, which bounds time and memory.
+# GPTQ compensates errors only within runs of this many inputs, which bounds time and memory.
 _WIDEST_RUN, _WIDEST_RUN_TO_RECONSTRUCT = 1152, 5120
 
 
 def correct_layers(
     model: ir.Model, weights: set[Quantizer], reconstruct: bool, source: Source
 ) -> list[CorrectableLayer]:
-    """Correct the layers of these weights in place. Returns them. Those with compensated rounding need freezing."""
-    shipped = model.clone()
-    leave_training(shipped.graph)
-    exact = float_model(shipped, original=False)
+    """Correct these weights' layers in place and return them. The caller must freeze the ranges that GPTQ set."""
+    quantized = model.clone()
+    leave_training(quantized.graph)
+    exact = float_model(quantized, original=False)
     inputs = [
         {node.name: input_of(node, 0) for node in each.graph if is_op(node, *LINEAR_OPS)}
-        for each in (exact, shipped)
+        for each in (exact, quantized)
     ]
     layers = [layer for layer in correctable_layers(model.graph) if layer.weight in weights]
     layers = [layer for layer in layers if layer.bias is not None or changes_rounding(layer, reconstruct)]
@@ -64,7 +64,7 @@ def correct_layers(
             tempfile.TemporaryDirectory() as other,
             editing_record(op.graph) as record,
         ):
-            sweeps = Sweep(exact, own, Path(one)), Sweep(shipped, own, Path(other))
+            sweeps = Sweep(exact, own, Path(one)), Sweep(quantized, own, Path(other))
             for layer in layers:
                 ends = (s.arrays(x[layer.node.name]) for s, x in zip(sweeps, inputs, strict=True))
                 pairs = zip(*ends, masks, strict=True) if masks else ()
@@ -76,7 +76,7 @@ def correct_layers(
                         if parameter not in layer.weight.range_variables:
                             record.keep_original(op, parameter)
                         assign(parameter, array)
-                        assign(shipped.graph.initializers[name_of(parameter)], array)
+                        assign(quantized.graph.initializers[name_of(parameter)], array)
                     done.append(layer)
                 source.progress.advance(1)
     except OSError as error:
@@ -88,7 +88,7 @@ def correct_layers(
 
 
 def changes_rounding(layer: CorrectableLayer, reconstruct: bool) -> bool:
-    """Neighbouring pixels are so alike that a convolution gains at any width."""
+    """Whether GPTQ rounds the weight. A convolution gains at any bit width, as neighbouring pixels correlate."""
     if not layer.weight.grid.signed or layer.weight.grid.is_float8 or layer.weight.axis is None:
         return False
     return reconstruct or layer.is_conv or layer.weight.grid.num_bits < FINE_GRID_BITS
@@ -101,7 +101,7 @@ def _gather(
     reconstruct: bool,
     rng: np.random.Generator,
 ) -> Moments:
-    """The moments of these batches, which are this rank's share of `count`."""
+    """Accumulate the moments of this rank's batches. `count` is the number of batches on all ranks."""
     matrices = layer.matrices()
     groups, outputs, width = *matrices.shape[:2], math.prod(matrices.shape[2:])
     length = math.ceil(
@@ -109,7 +109,7 @@ def _gather(
     )
     runs = [slice(start, start + length) for start in range(0, width, length)]
     rounds = changes_rounding(layer, reconstruct)
-    # On a fine grid there is so little to fit that a new fit mostly learns the samples.
+    # At a high bit width the error is so small that a refit mostly overfits the samples.
     refits = rounds and len(runs) == 1 and layer.weight.grid.num_bits < FINE_GRID_BITS
     moments = Moments(matrices.reshape(groups, outputs, width), runs if rounds else [], refits)
     quota = math.ceil(max(_ROWS, _ROWS_PER_INPUT * length) / count)
@@ -137,7 +137,7 @@ def _gather(
 def _shared_corrections(
     layer: CorrectableLayer, moments: Moments, ranks: Ranks
 ) -> list[tuple[ir.Value, Array]]:
-    """The leader's. Another processor could round a sum differently, and with it a weight."""
+    """Compute the corrections on rank 0 and broadcast them, as another processor could round differently."""
     found = [(name_of(value), array) for value, array in _corrections(layer, moments)] if ranks.leads else []
     graph = layer.node.graph
     assert graph is not None
@@ -163,7 +163,7 @@ def _corrections(layer: CorrectableLayer, moments: Moments) -> Iterator[tuple[ir
 
 
 def _round(layer: CorrectableLayer, moments: Moments) -> tuple[Array, Array]:
-    """The new weights, and the upper ends of their ranges."""
+    """Return the weights after GPTQ, and the upper ends of their ranges."""
     centred, weights, runs = layer.bias is not None, moments.weights, []
     for run, covariance in zip(moments.runs, moments.covariances(centred), strict=True):
         weights = moments.refitted(covariance, centred)

@@ -1,8 +1,8 @@
 """Rescale the channels of an activation, and undo that in the weights that read it.
 
-One grid serves all channels of an activation, so a few large ones drown the rest. Dividing channel c by s[c]
-and multiplying the weights that read it by s[c] leaves the float result as it is. The division is free where
-the layer before can take it (cross-layer equalization), and is one Mul elsewhere (as in SmoothQuant).
+All channels of an activation share one scale, so a few large ones leave few levels for the rest. Dividing
+channel c by s[c] and multiplying the weights that read it by s[c] leaves the float result as it is. The division
+is folded into the layer before where possible (cross-layer equalization), and is one Mul elsewhere (SmoothQuant).
 """
 
 import numpy as np
@@ -19,33 +19,34 @@ from quantize.operators.grid import NUMPY
 from rewrites.builder import Builder
 from rewrites.values import Array, array_of, assign, input_of, name_of
 
-# Candidates: s = (size of the activation) ** a / (size of the weights) ** b.
+# Each pair (a, b) gives the candidate s = (size of the activation) ** a / (size of the weights) ** b.
 _EXPONENTS = ((0.25, 0), (0.5, 0), (0.75, 0), (0.25, 0.75), (0.5, 0.5), (0.75, 0.25))
-# By how much the predicted noise must fall.
+# A site is rescaled only if the predicted noise falls by this factor.
 _LEAST_GAIN = 1.25
 # A channel that was silent on the samples must not be amplified without bound.
 _SMALLEST_SHARE = 1e-4
 _FEWEST_SAMPLES = 16
-# A channel counts as large as it would get in this many batches, so that a rare one keeps room to fire.
+# A channel's range is extrapolated to this many batches, so that a rarely active one is not clipped.
 _EXPECTED_BATCHES = 1024
 
 
 def equalize(model: ir.Model, quantizers: set[Quantizer], source: Source) -> list[str]:
-    """Rescale those of these quantizers' tensors where that helps, and return their names."""
+    """Rescale the inputs of these quantizers where that lowers the noise, and return the rescaled tensors' names."""
     if len(source.indices) < _FEWEST_SAMPLES:
         return []
     graph = model.graph
-    # The steps of float8 grow with the numbers, so large channels drown nothing.
+    # The step of float8 grows with the value, so large channels cost the small ones no precision.
     quantizers = {quantizer for quantizer in quantizers if not quantizer.grid.is_float8}
     sites = [site for site in sites_in(graph) if quantizers.issuperset(site.quantizers)]
     axes = {quantizer: site.channel_axis for site in sites for quantizer in site.quantizers}
-    # Factors always look good on the samples that they came from, so the other half judges them.
-    observers, checks = (observe_ranges(model, axes, half) for half in source.halves())
+    # Factors always look good on the samples that they came from, so the other half validates them.
+    observers, validation = (observe_ranges(model, axes, half) for half in source.halves())
     op, changed = Builder(graph), []
     with editing_record(graph) as record:
-        # A Clip makes a fold inexact on new data, so the teacher keeps its weights from after the exact ones.
+        # Rescaling across a Clip is inexact on new data. Those sites go last, and the teacher keeps the weights
+        # from before them.
         for site in sorted(sites, key=lambda site: site.ceiling < np.inf):
-            if (factors := _best_factors(site, observers, checks)) is not None:
+            if (factors := _best_factors(site, observers, validation)) is not None:
                 changed += [name_of(quantizer.x) for quantizer in site.quantizers]
                 _apply(op, record, site, factors)
     graph.sort()
@@ -53,7 +54,9 @@ def equalize(model: ir.Model, quantizers: set[Quantizer], source: Source) -> lis
 
 
 def _best_factors(
-    site: EqualizationSite, observers: dict[Quantizer, RangeObserver], checks: dict[Quantizer, RangeObserver]
+    site: EqualizationSite,
+    observers: dict[Quantizer, RangeObserver],
+    validation: dict[Quantizer, RangeObserver],
 ) -> Array | None:
     ranges = {
         q: np.clip(observers[q].expected_range(_EXPECTED_BATCHES), None, site.ceiling)
@@ -68,7 +71,7 @@ def _best_factors(
     shares, columns = _largest_shares(sizes), _largest_shares([each.relative for each in weights])
 
     def noise(factors: Array) -> float:
-        scaled = {q: np.stack([checks[q].low, checks[q].high]) / factors for q in site.quantizers}
+        scaled = {q: np.stack([validation[q].low, validation[q].high]) / factors for q in site.quantizers}
         step = np.linalg.norm([q.grid.scale(NUMPY, ends.min(), ends.max()) for q, ends in scaled.items()])
         return sum(
             each.noise(factors, float(step), power) for each, power in zip(weights, powers, strict=True)
@@ -85,13 +88,13 @@ def _best_factors(
 
 
 def _largest_shares(vectors: list[Array]) -> Array:
-    """For each channel, its greatest share of a vector's largest entry."""
+    """Return each channel's greatest size relative to the largest entry of the same vector."""
     shares: Array = np.max([vector / (vector.max() or 1) for vector in vectors], axis=0)
     return np.maximum(shares, _SMALLEST_SHARE)
 
 
 class _ColumnSizes:
-    """What the noise of one layer depends on, for each input channel."""
+    """A layer's weight statistics by input channel, from which its quantization noise is predicted."""
 
     def __init__(self, layer: CorrectableLayer) -> None:
         matrices = layer.matrices()
@@ -103,7 +106,7 @@ class _ColumnSizes:
         self.relative = (self._peaks / np.where(rows > 0, rows, 1)).max(axis=1).ravel()
 
     def noise(self, factors: Array, step: float, power: Array) -> float:
-        """The output's squared error from rounding both operands evenly, times 12."""
+        """Predict 12 times the output's squared error, if both operands have uniform rounding errors."""
         groups = len(self._peaks)
         peaks = (self._peaks * factors.reshape(groups, 1, -1)).max(axis=2).astype(np.float64)
         steps = (peaks if self._per_channel else np.full_like(peaks, peaks.max())) * 2 / self._grid.steps

@@ -1,10 +1,10 @@
-"""Rounding in which each weight makes up for the errors of those before it, as in GPTQ.
+"""GPTQ: each weight is rounded so that it compensates for the errors of those before it.
 
 A row w that becomes q adds (w - q) H (w - q)^T to the layer's squared error, H being the inputs' covariance.
 Write H = U D U^T, with U upper triangular and ones on its diagonal. The error is then the sum over k of
 D[k] * (t[k] - q[k])^2, where t[k] = w[k] + sum over j < k of (w[j] - q[j]) * U[j, k]. So q[k] rounds t[k].
 
-Only later weights could make up for one that is clipped. So all first move to the best place within the range.
+Only later weights could compensate for a clipped one, so each row is first projected into its range.
 """
 
 from collections.abc import Sequence
@@ -18,21 +18,21 @@ from rewrites.values import Array
 
 # The columns of one block are updated one by one; across blocks, a matrix product does it.
 _BLOCK = 64
-# Below 7 bits, each row takes the best of these shares of its full range.
+# Below 7 bits, each row takes the best of these fractions of its full range.
 _RANGE_SHARES = (1.0, 0.85, 0.72, 0.61, 0.52, 0.44)
-# So many of a row's largest weights are held within the range, by so many rounds over them.
+# The projection constrains at most this many of a row's largest weights, in this many passes over them.
 _MOST_CLIPPED, _ROUNDS = 48, 4
 
 
 class Compensator:
-    """For covariances of shape [groups, inputs, inputs], which must be positive definite.
+    """Rounds rows by GPTQ. The covariances have the shape [groups, inputs, inputs], and must be positive definite.
 
     Rows are [groups, outputs, inputs]. Scales are too, or have one entry for each row.
     """
 
     def __init__(self, covariance: Array) -> None:
         groups = np.arange(len(covariance))[:, None, None]
-        # The inputs that matter most go first, while many others are left to make up for them.
+        # The inputs of highest variance go first, while many others are left to compensate for them.
         self._order = np.argsort(-np.einsum("gkk->gk", covariance), kind="stable")
         backwards = self._order[:, ::-1]
         factor = np.linalg.cholesky(covariance[groups, backwards[:, :, None], backwards[:, None, :]])[
@@ -44,45 +44,45 @@ class Compensator:
 
     @cached_property
     def _inverse(self) -> Array:
-        """Of H, in our order, and with a mean importance of 1."""
+        """The inverse of H in rounding order, with H scaled so that the mean of D is 1."""
         relative = self._importance / self._importance.mean(axis=1, keepdims=True)
         root = _inverse_of_lower(self._feedback) / np.sqrt(relative).astype(np.float32)[:, None, :]
         inverse: Array = root @ root.mT
         return inverse
 
     def _ordered(self, rows: Array) -> Array:
-        """With the inputs in our order, on axis 1."""
+        """Return the rows as [groups, inputs, outputs], with the inputs in rounding order."""
         ordered = rows if rows.shape[2] == 1 else np.take_along_axis(rows, self._order[:, None, :], axis=2)
         return np.broadcast_to(
             np.ascontiguousarray(ordered.mT, np.float32), (*self._order.shape, rows.shape[1])
         )
 
     def round(self, rows: Array, scales: Array, levels: tuple[int, int]) -> tuple[Array, Array]:
-        """Weights that round to the chosen levels, and each row's error."""
+        """Return float weights that round to the chosen levels, and each row's error."""
         exact, scales = self._ordered(rows), self._ordered(scales)
-        pulls = self._pulls(exact, scales, levels)
-        start = exact if pulls is None else exact - self._inverse @ pulls
-        targets, misses = start.copy(), np.empty_like(start)
+        multipliers = self._multipliers(exact, scales, levels)
+        start = exact if multipliers is None else exact - self._inverse @ multipliers
+        targets, residuals = start.copy(), np.empty_like(start)
         for first in range(0, start.shape[1], _BLOCK):
             block = slice(first, first + _BLOCK)
-            targets[:, block] += self._feedback[:, block, :first] @ misses[:, :first]
+            targets[:, block] += self._feedback[:, block, :first] @ residuals[:, :first]
             for k in range(first, min(first + _BLOCK, start.shape[1])):
-                targets[:, k] += (self._feedback[:, k, None, first:k] @ misses[:, first:k])[:, 0]
-                misses[:, k] = (
+                targets[:, k] += (self._feedback[:, k, None, first:k] @ residuals[:, first:k])[:, 0]
+                residuals[:, k] = (
                     start[:, k] - np.rint(targets[:, k] / scales[:, k]).clip(*levels) * scales[:, k]
                 )
-        chosen = np.rint((start - misses) / scales)
+        chosen = np.rint((start - residuals) / scales)
         errors = np.einsum("gk,gko->go", self._importance, np.square(targets - chosen * scales))
-        if pulls is not None:
-            errors += self._importance.mean(axis=1)[:, None] * (pulls * (exact - start + 2 * misses)).sum(
-                axis=1
-            )
-        # What is left of each target tells later training how near the next level was.
+        if multipliers is not None:
+            errors += self._importance.mean(axis=1)[:, None] * (
+                multipliers * (exact - start + 2 * residuals)
+            ).sum(axis=1)
+        # Each weight keeps its target's offset from the level, so training knows how near the next level was.
         latent = (chosen + (targets / scales - chosen).clip(-0.49, 0.49)).clip(*levels) * scales
         return np.take_along_axis(latent.mT, np.argsort(self._order)[:, None, :], axis=2), errors
 
-    def _pulls(self, rows: Array, scales: Array, levels: tuple[int, int]) -> Array | None:
-        """The Lagrange multipliers p of the range's ends: w - H^-1 p is the best row within them."""
+    def _multipliers(self, rows: Array, scales: Array, levels: tuple[int, int]) -> Array | None:
+        """Return the Lagrange multipliers p for which w - H^-1 p is the best row in the range. None if it fits."""
         steps = rows / scales
         excess = np.maximum(steps - levels[1], levels[0] - steps)
         count = min(int((excess > 0.5).sum(axis=1).max()), _MOST_CLIPPED)
@@ -97,13 +97,13 @@ class Compensator:
             force = (free - free.clip(levels[0] * size[:, k], levels[1] * size[:, k])) / coupling[:, k, k]
             moved -= coupling[:, k] * (force - forces[:, k])[:, None]
             forces[:, k] = force
-        pulls = np.zeros(rows.shape, np.float32)
-        np.put_along_axis(pulls, held, forces, axis=1)
-        return pulls
+        multipliers = np.zeros(rows.shape, np.float32)
+        np.put_along_axis(multipliers, held, forces, axis=1)
+        return multipliers
 
 
 def _inverse_of_lower(matrices: Array) -> Array:
-    """NumPy would not see that they are triangular, and take six times the products in twice the precision."""
+    """Invert lower triangular matrices. NumPy's general inverse does six times the work, in float64."""
     half = matrices.shape[-1] // 2
     if half < _BLOCK:
         return np.linalg.inv(matrices)
@@ -117,7 +117,7 @@ def _inverse_of_lower(matrices: Array) -> Array:
 def round_rows(
     grid: Grid, rows: Array, runs: Sequence[tuple[slice, Compensator]], block_size: int | None
 ) -> tuple[Array, Array]:
-    """The new weights, and the upper ends of their ranges: on the last axis one, or one for each block."""
+    """Return the new weights and the upper ends of their ranges, whose last axis has one entry per block or row."""
     size = block_size or rows.shape[2]
     peaks = np.maximum.reduceat(np.abs(rows), np.arange(0, rows.shape[2], size), axis=2)
     best, best_highs, least = np.empty_like(rows), peaks.copy(), np.full(rows.shape[:2], np.inf)

@@ -15,12 +15,12 @@ from rewrites.values import Array, array_of, attribute, input_of, is_op, optiona
 
 @dataclass(frozen=True)
 class CorrectableLayer:
-    """A Conv, Gemm or MatMul that has its weight, and its bias if any, to itself."""
+    """A Conv, Gemm or MatMul that shares neither its weight nor its bias with another node."""
 
     node: ir.Node
     weight: Quantizer
     bias: ir.Value | None
-    # After the Add that holds a MatMul's bias.
+    # For a MatMul with a bias, this is the output of the Add.
     output: ir.Value
 
     @property

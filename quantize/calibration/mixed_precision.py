@@ -1,4 +1,4 @@
-"""Which weights get 4 bits and which keep 8, for the least predicted loss within a budget."""
+"""Mixed precision: chooses 4 or 8 bits for each weight, for the least predicted loss within a budget."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ def stored_bits(quantizer: Quantizer) -> int:
 
 
 def narrow_to_budget(model: ir.Model, average_bits: float, source: Source) -> list[Quantizer]:
-    """Give 4 bits to those weights whose width nobody asked for that can best bear it. Returns them."""
+    """Give 4 bits to the least sensitive of the weights whose bit width the user left open, and return them."""
     if not any(quantizer.is_weight and quantizer.width_is_free for quantizer in quantizers_in(model.graph)):
         raise QuantizeError(
             "an average needs weights whose width is open; use a deployment target, and give them no width"
@@ -42,7 +42,7 @@ def narrow_to_budget(model: ir.Model, average_bits: float, source: Source) -> li
 
 
 def best_selection(sizes: Sequence[int], gains: Sequence[float], room: int) -> set[int]:
-    """The indices with the greatest total gain whose sizes fit the room: the 0/1 knapsack."""
+    """Solve the 0/1 knapsack: return the indices of greatest total gain whose sizes sum to at most `room`."""
     if sum(sizes) <= room:
         return set(range(len(sizes)))
     unit = max(int(np.gcd.reduce(sizes)), -(-room // _FINEST_DIVISION))

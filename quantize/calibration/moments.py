@@ -1,4 +1,4 @@
-"""What a layer's correction needs to know of its inputs, as sums that batches and ranks add to."""
+"""The statistics of a layer's inputs that its correction needs, accumulated over batches and ranks."""
 
 from collections.abc import Iterator
 
@@ -7,12 +7,12 @@ import numpy as np
 from quantize.runtime.ranks import Ranks
 from rewrites.values import Array
 
-# Covariances are pulled towards their diagonal, and the more so, the fewer rows there are for each input.
+# The damping of a covariance's diagonal grows with the ratio of inputs to rows.
 _DAMPING, _DAMPING_PER_SHORTAGE = 0.003, 1.5
 
 
 class Moments:
-    """Sums over rows: of a layer's inputs, and of the error that those inputs alone put into its outputs."""
+    """Sums over rows of a layer's inputs, and of the output error that the rounding of those inputs causes."""
 
     def __init__(self, weights: Array, runs: list[slice], refits: bool) -> None:
         self.weights, self.runs, self.count = weights, runs, 0
@@ -23,11 +23,11 @@ class Moments:
         self._origin: Array | None = None
 
     def add(self, exact: Array, rounded: Array) -> None:
-        """Both are [groups, rows, inputs]."""
+        """Accumulate the float and the quantized model's inputs, both of shape [groups, rows, inputs]."""
         self.count += rounded.shape[1]
         self._inputs += rounded.sum(axis=1, dtype=np.float64)
         self._exact_inputs += exact.sum(axis=1, dtype=np.float64)
-        # Products around a rough mean lose no precision to a large one.
+        # Centring on the first batch's mean keeps the products precise when the mean is large.
         self._origin = rounded.mean(axis=1) if self._origin is None else self._origin
         centred = rounded - self._origin[:, None]
         for run, products in zip(self.runs, self._products, strict=True):
@@ -36,7 +36,7 @@ class Moments:
             self._cross += centred.mT @ ((exact - rounded) @ self.weights.mT)
 
     def merge(self, ranks: Ranks) -> None:
-        """Take in the rows of the other ranks."""
+        """Add the sums of the other ranks to these."""
         if ranks.size == 1:
             return
         own_count, own_inputs, own_errors = self.count, self._inputs, self._exact_inputs - self._inputs
@@ -67,7 +67,7 @@ class Moments:
         return times(self.weights, self._exact_inputs / self.count)
 
     def covariances(self, centred: bool) -> Iterator[Array]:
-        """One for each run, damped. Without a bias to take the mean, that counts as well."""
+        """Yield a damped covariance for each run. Unless `centred`, it includes the mean, which no bias absorbs."""
         mean, offset = self.mean_input, self.mean_input - self._origin
         for run, products in zip(self.runs, self._products, strict=True):
             covariance = products / self.count - _outer(offset[:, run], offset[:, run])
@@ -80,7 +80,7 @@ class Moments:
             yield covariance
 
     def refitted(self, covariance: Array, centred: bool) -> Array:
-        """The weights that best turn the rounded inputs into the exact outputs."""
+        """Return the least-squares weights from the quantized inputs to the float outputs, if refitting is on."""
         if self._cross is None:
             return self.weights
         mean_error = self.mean_exact_output - times(self.weights, self.mean_input)

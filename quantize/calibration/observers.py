@@ -17,7 +17,7 @@ from rewrites.errors import QuantizeError
 from rewrites.values import Array, name_of
 
 Extremes = tuple[Array, Array]
-# For quantizers of an x that only Relu(x + y) reads, the y. Any x below -y gives 0, so no grid need reach there.
+# Maps the quantizer of an x that only Relu(x + y) reads to y. Any x below -y gives 0, so its range can end there.
 Partners = Mapping[Quantizer, ir.Value]
 
 BINS = 2048
@@ -25,15 +25,15 @@ _GUMBEL_SCALE_PER_DEVIATION = math.sqrt(6) / math.pi
 
 
 class RangeObserver:
-    """Of one tensor, or of each of its channels. All its ranges have 0 within them."""
+    """Observes the range of one tensor, or of each of its channels. Every range includes 0."""
 
     def __init__(self) -> None:
         self.low = self.high = np.zeros((), np.float32)
         self._batches, self._weight = 0, 0.0
-        # Moving averages over the batches: of the two ends, of their squares, and of the mean square.
+        # These are moving averages over the batches of the two ends, of their squares, and of the mean square.
         self._averages: list[Array] = [np.zeros(())] * 5
 
-    def take_in(self, low: Array, high: Array, power: Array) -> None:
+    def update(self, low: Array, high: Array, power: Array) -> None:
         self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
         self._batches, self._weight = self._batches + 1, self._weight * DEFAULT_EMA_DECAY + 1
         ends = low.astype(np.float64), high.astype(np.float64)
@@ -52,7 +52,7 @@ class RangeObserver:
         return self._averages[0], self._averages[1]
 
     def expected_range(self, batches: int) -> Extremes:
-        """What so many batches would show. Their extremes follow Gumbel's law, and grow with its scale."""
+        """Extrapolate the range to this many batches, assuming that their extremes follow a Gumbel distribution."""
         reach = _GUMBEL_SCALE_PER_DEVIATION * max(math.log(batches / self._batches), 0)
         means, squares = self._averages[:2], self._averages[2:4]
         below, above = (np.sqrt(np.maximum(s - np.square(m), 0)) for m, s in zip(means, squares, strict=True))
@@ -80,7 +80,7 @@ class Histogram:
 def _probe(
     model: ir.Model, quantizers: list[Quantizer], partners: Partners
 ) -> tuple[ir.Model, Builder, list[ir.Value]]:
-    """The float model, with the tensor to measure for each quantizer."""
+    """Return the float model, a builder on it, and the tensor to measure for each quantizer."""
     measured = [*(q.x for q in quantizers), *partners.values()]
     probe = float_model(model, original=False, outputs=list(map(name_of, measured)))
     op, outputs = Builder(probe.graph, "measure"), list(probe.graph.outputs)
@@ -97,7 +97,7 @@ def observe_ranges(
     source: Source,
     partners: Partners = MappingProxyType({}),
 ) -> dict[Quantizer, RangeObserver]:
-    """What each quantizer reads: as a whole, or by channel along an axis."""
+    """Observe each quantizer's input in the float model: per tensor, or per channel along the given axis."""
     if not axes:
         return {}
     probe, op, tensors = _probe(model, list(axes), partners)
@@ -112,7 +112,7 @@ def observe_ranges(
                 raise QuantizeError(
                     f"the float model computes NaN or infinity in '{quantizer.x.name}' on this data; check its scaling"
                 )
-            observer.take_in(low, high, energy.astype(np.float64) * energy.size / max(int(size), 1))
+            observer.update(low, high, energy.astype(np.float64) * energy.size / max(int(size), 1))
     return observers
 
 

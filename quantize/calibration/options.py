@@ -10,14 +10,14 @@ from rewrites.options import Flag, check_choice, check_count
 Calibrator = Literal["auto", "minmax", "ema", "percentile", "mse", "entropy"]
 
 DEFAULT_SAMPLE_LIMIT = 1024
-# Below this width, rounding the many costs more than clipping the few.
+# Below this bit width, clipping a few outliers costs less than rounding all values more coarsely.
 FINE_GRID_BITS = 7
 _flag = partial(Flag, "calibration")
 
 
 @dataclass(frozen=True)
 class CalibrateOptions:
-    """`quantize.calibrate` documents each of them."""
+    """The options of calibration. `quantize.calibrate` documents each of them."""
 
     calibrator: Annotated[Calibrator, _flag("only 'auto' also corrects the weights")] = "auto"
     reconstruct: Annotated[bool, _flag("fit each layer anew; slower, and best below 7 bits")] = False

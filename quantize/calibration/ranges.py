@@ -20,7 +20,7 @@ _SEARCHES = {
     "mse": search.least_error_range,
     "entropy": search.least_divergence_range,
 }
-# Fewer batches than this get a range with room for what they did not show.
+# With fewer batches than this, the observed range is extrapolated to this many.
 _EXPECTED_BATCHES = 32
 
 
@@ -34,17 +34,17 @@ def _method_for(quantizer: Quantizer, calibrator: Calibrator) -> Calibrator:
 
 
 def _with_headroom(quantizer: Quantizer, observer: RangeObserver) -> Extremes:
-    """On a fine grid, a new sample that is clipped loses far more than all lose to a somewhat larger step."""
+    """Widen the observed range, since at a high bit width clipping a new sample costs more than a larger step."""
     low, high = observer.expected_range(_EXPECTED_BATCHES)
-    spare = 2 ** ((quantizer.grid.num_bits - 8) / 4) if quantizer.grid.num_bits > 8 else 1
+    headroom = 2 ** ((quantizer.grid.num_bits - 8) / 4) if quantizer.grid.num_bits > 8 else 1
     least, greatest = clamp_bounds(quantizer.x.producer()) or (-np.inf, np.inf)
-    return np.maximum(low * spare, least), np.minimum(high * spare, greatest)
+    return np.maximum(low * headroom, least), np.minimum(high * headroom, greatest)
 
 
 def set_activation_ranges(
     model: ir.Model, quantizers: list[Quantizer], calibrator: Calibrator, source: Source
 ) -> list[Quantizer]:
-    """Returns those whose range was searched."""
+    """Set the ranges, and return the quantizers whose range observing would not reproduce."""
     partners = {q: y for q in quantizers if calibrator == "auto" and (y := _partner_in_rectified_sum(q))}
     observers = observe_ranges(
         model, {q: Channels.of(q.node, q.x).axis for q in quantizers}, source, partners
@@ -66,7 +66,7 @@ def set_activation_ranges(
 
 
 def _partner_in_rectified_sum(quantizer: Quantizer) -> ir.Value | None:
-    """The y of Relu(x + y), if that is all that reads the quantizer's x."""
+    """Return the y of Relu(x + y), if that is the only use of the quantizer's output x."""
     add = only_reader(quantizer.y)
     if add is None or not is_op(add, "Add") or not is_op(only_reader(add.outputs[0]), "Relu"):
         return None
@@ -76,7 +76,7 @@ def _partner_in_rectified_sum(quantizer: Quantizer) -> ir.Value | None:
 
 
 def set_weight_ranges(model: ir.Model, quantizers: set[Quantizer], calibrator: Calibrator) -> list[Quantizer]:
-    """Returns those whose range was searched."""
+    """Set the ranges, and return the quantizers whose range was searched."""
     searched = []
     for quantizer, weight in quantized_weights(model):
         if quantizer in quantizers:

@@ -1,4 +1,4 @@
-"""Ranges that clip a few numbers so as to round the rest more finely."""
+"""Searches for ranges that clip a few outliers in order to round the other values more finely."""
 
 from collections.abc import Callable
 
@@ -8,19 +8,19 @@ from quantize.calibration.observers import Extremes, Histogram
 from quantize.operators.grid import NUMPY, Grid
 from rewrites.values import Array
 
-# Candidates, as shares of the full range. An activation's outliers can lie far beyond its bulk.
+# The candidates are fractions of the full range. An activation's outliers can lie far beyond its bulk.
 _ACTIVATION_SHARES = np.geomspace(1, 1 / 64, 48, dtype=np.float32)
 _WEIGHT_SHARES = np.linspace(1, 0.3, 15, dtype=np.float32)
 # Weights are searched in slices of about this many elements, which stay in the cache.
 _SLICE = 1 << 16
 _CLIPPED_SHARE = 1e-5
 
-# What it costs to move the histogram's centres to each row of rounded ones.
+# Given rows of quantized bin centres, a cost function returns the cost of each row.
 _Cost = Callable[[Histogram, Array], Array]
 
 
 def percentile_range(_: Grid, histogram: Histogram) -> Extremes:
-    """All but 0.001% of the numbers on each side."""
+    """Return the range that clips 0.001% of the values on each side."""
     below = np.cumsum(histogram.counts)
     first = np.searchsorted(below, _CLIPPED_SHARE * below[-1], side="right")
     last = np.searchsorted(below, (1 - _CLIPPED_SHARE) * below[-1])
@@ -45,7 +45,7 @@ def _divergence(histogram: Histogram, rounded: Array) -> Array:
 
 
 def _divergence_of(histogram: Histogram, rounded: Array) -> float:
-    """Kullback-Leibler's, from the clipped histogram to one in which each level spreads over its used bins."""
+    """The KL divergence from the clipped histogram to one that spreads each level evenly over its used bins."""
     levels = np.unique(rounded)
     half_step = np.diff(levels).min(initial=histogram.high - histogram.low) / 2
     (inside,) = np.nonzero(np.abs(rounded - histogram.centres) <= half_step * 1.001)
@@ -78,15 +78,15 @@ def _search(grid: Grid, histogram: Histogram, cost: _Cost) -> Extremes:
 
 
 def best_range_for_weight(grid: Grid, channels: Array, lows: Array, highs: Array) -> Extremes:
-    """`channels` has a row for each entry of the full range, `lows` to `highs`."""
+    """Return the range of least squared error for each row of `channels`. `lows` and `highs` are the full ranges."""
     errors = np.zeros((len(_WEIGHT_SHARES), len(channels)))
     step = max(1, _SLICE // max(channels.shape[1], 1))
     for part in (slice(start, start + step) for start in range(0, len(channels), step)):
         rows = np.ascontiguousarray(channels[part])
         for share, row_errors in zip(_WEIGHT_SHARES, errors, strict=True):
-            misses = (
+            residuals = (
                 grid.fake_quantize(NUMPY, rows, lows[part, None] * share, highs[part, None] * share) - rows
             )
-            row_errors[part] = np.einsum("ij,ij->i", misses, misses)
+            row_errors[part] = np.einsum("ij,ij->i", residuals, residuals)
     best = _WEIGHT_SHARES[errors.argmin(axis=0)]
     return lows * best, highs * best

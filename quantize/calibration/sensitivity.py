@@ -27,13 +27,13 @@ from rewrites.values import Array, name_of, values_by_name
 
 LOW_BITS, HIGH_BITS = 4, 8
 SAMPLES_TO_PROBE = 128
-# Small data is gone through again, with other signs, until the estimate rests on this many batches.
+# A small data set is repeated with new random signs until the estimate rests on this many batches.
 _FEWEST_PROBES = 16
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """Of one weight. Losses are the outputs' squared error relative to their variance.
+    """The sensitivity of one weight. Losses are the outputs' squared error relative to their variance.
 
     Attributes:
         size: Its number of elements.
@@ -61,7 +61,7 @@ def measure_sensitivities(model: ir.Model, source: Source) -> dict[Quantizer, Se
 
 
 def _rounding_errors(quantizer: Quantizer, weight: Array, bits: int) -> Array:
-    """The mean squared error of each channel."""
+    """Return each channel's mean squared rounding error at this bit width."""
     grid = replace(
         quantizer.grid, num_bits=min(bits, quantizer.grid.num_bits) if quantizer.width_is_free else bits
     )
@@ -121,6 +121,6 @@ def _traces_by_channel(
 
 def _scaled_signs(rng: np.random.Generator, y: Array, real: Array | None, outputs: int) -> Array:
     counted = np.isfinite(y) & (True if real is None else real)
-    spread = float(y[counted].var(dtype=np.float64)) * counted.sum() * outputs if counted.any() else 0.0
-    signs: Array = rng.choice([-1.0, 1.0], y.shape) * counted / (np.sqrt(spread) or 1.0)
+    normalizer = float(y[counted].var(dtype=np.float64)) * counted.sum() * outputs if counted.any() else 0.0
+    signs: Array = rng.choice([-1.0, 1.0], y.shape) * counted / (np.sqrt(normalizer) or 1.0)
     return signs.astype(y.dtype)

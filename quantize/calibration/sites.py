@@ -68,14 +68,14 @@ def _site_of(
     writer_of: dict[ir.Value, CorrectableLayer],
     reader_at: dict[ir.Node, CorrectableLayer],
 ) -> EqualizationSite | None:
-    """For a closed region. None if it has no quantizer, or if its layers do not agree on the channels."""
+    """Return the site of a closed region. None if it has no quantizer, or its layers disagree on the channels."""
     writers = [writer_of[tensor] for tensor in tensors if tensor in writer_of]
     readers = [reader_at[node] for tensor in tensors for node in tensor.consumers() if node in reader_at]
     inner = [node for tensor in tensors if tensor not in writer_of and (node := tensor.producer())]
     quantizers = [Quantizer(node) for node in inner if is_quantizer(node)]
     clips = [(node, bounds[1]) for node in inner if (bounds := clamp_bounds(node)) and bounds[1] < np.inf]
     ceiling = clips[0][1] if clips else np.inf
-    # Only the sizes of a Clip's own output show which channels reach its top.
+    # Only a quantizer on the Clip's own output shows which channels reach the upper bound.
     sees_clip = [node.outputs[0] for node, _ in clips] == [quantizer.x for quantizer in quantizers]
     layers = [*writers, *readers]
     spatial = any(layer.is_conv for layer in layers) or any(is_op(node, "Flatten", *POOLS) for node in inner)

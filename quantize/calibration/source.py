@@ -21,7 +21,7 @@ _BATCH_SIZE = 8
 
 
 def spread_sample(count: int, limit: int, seed: int) -> list[int]:
-    """All indices below `count`, or if there are more than `limit`, that many at random. They are sorted."""
+    """Return all indices below `count`, or `limit` random ones if there are more, in ascending order."""
     if count <= limit:
         return list(range(count))
     return sorted(np.random.default_rng(seed).choice(count, limit, replace=False).tolist())
@@ -35,7 +35,7 @@ class Source:
     backend: Backend
     progress: Progress
     ranks: Ranks = ALONE
-    # It has every `stride`th batch of the indices, from the `first` on.
+    # This source yields every `stride`th batch of the indices, starting with batch `first`.
     first: int = 0
     stride: int = 1
 
@@ -49,7 +49,7 @@ class Source:
         return replace(self, indices=self.indices[:middle]), replace(self, indices=self.indices[middle:])
 
     def share(self) -> Self:
-        """The batches of this rank, which may be none. What they show is the caller's to merge."""
+        """Return a source of this rank's batches, which may be none. The caller merges the ranks' results."""
         if self.ranks.size == 1:
             return self
         return replace(self, ranks=ALONE, first=self.ranks.rank, stride=self.ranks.size)
@@ -58,7 +58,7 @@ class Source:
         batches = self.samples.batches(self.indices, _BATCH_SIZE)
         if self.stride == 1 or not self.samples.uniform or not self.indices:
             return itertools.islice(batches, self.first, None, self.stride)
-        # The same batches, without reading those of the other ranks. The model may fix their size.
+        # This yields the same batches without reading those of the other ranks. The model may fix their size.
         size = len(next(batches).places)
         own = [index for place, index in enumerate(self.indices) if place // size % self.stride == self.first]
         return self.samples.batches(own, size)
@@ -68,15 +68,15 @@ class Source:
         self.progress.start(description, total)
         for batch in self.batches():
             yield batch
-            # The other ranks have come about as far.
+            # The progress bar assumes that the other ranks have come as far.
             done = min(batch.count * self.stride, total)
             total -= done
             self.progress.advance(done)
 
     def measure(self, probe: ir.Model, figures: list[ir.Value], description: str) -> Iterator[list[Array]]:
-        """For each batch, these small results of nodes that were appended to the model, which is spent.
+        """Yield the values of `figures`, small tensors of `probe`, for each batch. `probe` is modified in place.
 
-        The ranks take turns to compute them, and each gets all, in the order of the batches.
+        The ranks take turns to compute the batches, and every rank gets all results in batch order.
         """
         _interleave(probe.graph, figures)
         program = self.backend.open(probe, in_order=True)

@@ -22,7 +22,7 @@ from rewrites.values import name_of
 
 logger = logging.getLogger("onnx_qat")
 
-# How many samples each step takes at most.
+# Each step uses at most this many samples.
 _SAMPLES_TO_WIDEN, _SAMPLES_TO_CORRECT, _SAMPLES_TO_RECONSTRUCT = 8, 128, 512
 
 
@@ -41,21 +41,21 @@ def calibrate_in_place(model: ir.Model, options: CalibrateOptions, source: Sourc
         report.narrowed = [name_of(quantizer.x) for quantizer in narrowed]
     if options.reconstruct:
         for quantizer in weights:
-            # Of so few levels, one more is worth over half a decibel.
+            # With so few levels, one more level gains over half a decibel.
             if quantizer.grid.signed and quantizer.grid.num_bits < FINE_GRID_BITS:
                 quantizer.use_lowest_level()
     searched = set_activation_ranges(model, activations, options.calibrator, source)
     searched += set_weight_ranges(model, weights, options.calibrator)
     if corrects:
         candidates = [q for q in quantizers_in(graph) if q.width_is_free and not q.is_weight]
-        culprits = find_tensors_to_widen(model, candidates, source.at_most(_SAMPLES_TO_WIDEN))
-        for quantizer in culprits:
+        widened = find_tensors_to_widen(model, candidates, source.at_most(_SAMPLES_TO_WIDEN))
+        for quantizer in widened:
             quantizer.set_width(WIDENED_BITS)
             logger.warning(
                 "'%s' gets %d bits: at 8 it caused most of the error", quantizer.x.name, WIDENED_BITS
             )
-        set_activation_ranges(model, [q for q in culprits if not q.is_fixed], "auto", source)
-        report.widened = [name_of(quantizer.x) for quantizer in culprits]
+        set_activation_ranges(model, [q for q in widened if not q.is_fixed], "auto", source)
+        report.widened = [name_of(quantizer.x) for quantizer in widened]
     if corrects or options.reconstruct:
         limit = _SAMPLES_TO_RECONSTRUCT if options.reconstruct else _SAMPLES_TO_CORRECT
         layers = correct_layers(model, weights, options.reconstruct, source.at_most(limit))
@@ -70,7 +70,7 @@ def _is_learned(quantizer: Quantizer, learned: set[str]) -> bool:
 
 
 def _adjustable(graph: ir.Graph, record: Record) -> tuple[list[Quantizer], set[Quantizer]]:
-    """The activations and the weights to give ranges. A weight may have been fitted to its learned one."""
+    """Return the activation and weight quantizers to calibrate. Learned weight ranges stay, as the weights fit them."""
     learned = set(record.collection(LEARNED_RANGES))
     activations = [
         q
@@ -81,7 +81,10 @@ def _adjustable(graph: ir.Graph, record: Record) -> tuple[list[Quantizer], set[Q
 
 
 def _is_correctable(graph: ir.Graph, record: Record, options: CalibrateOptions) -> bool:
-    """Corrections start from the float weights. So does a schedule of training, which wants them as they are."""
+    """Whether the weights may be corrected. Raises if the options need that and it is impossible.
+
+    Corrections start from the float weights, and quant_delay and live batch normalization need those unchanged.
+    """
     if any(quantizer.imported for quantizer in quantizers_in(graph)):
         if options.reconstruct or options.average_bits is not None:
             raise QuantizeError(
@@ -106,7 +109,7 @@ def _is_correctable(graph: ir.Graph, record: Record, options: CalibrateOptions) 
 
 
 def _stop_observing(graph: ir.Graph, searched: list[Quantizer]) -> None:
-    """Observing would erase a searched range. Training learns it instead."""
+    """Freeze the searched ranges, which observing would overwrite. Except for TensorFlow's, training learns them."""
     with editing_record(graph) as record:
         unthread_state(graph, record)
         for quantizer in searched:

@@ -1,7 +1,7 @@
-"""Runs a graph for all samples at once, a stretch at a time, so that later layers can change meanwhile.
+"""Runs a graph on all samples, one segment at a time, so that later layers can be modified in between.
 
-Only the tensors that cross from what has run to what has not are kept, and they wait on disk. Going through a
-whole model this way costs one pass over it.
+Only the tensors that a later segment reads are kept, on disk. Going through a whole model this way costs one
+forward pass.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ class Sweep:
         self._paths = (folder / f"{number}.npy" for number in itertools.count())
         self._position = {node: index for index, node in enumerate(model.graph)}
         self._stored: dict[ir.Value, Path] = {}
-        # For each value, its readers that have yet to run.
+        # This maps each value to its readers that have yet to run.
         self._awaited: dict[ir.Value | None, set[ir.Node]] = {}
         for node in model.graph:
             for value in reads(node):
@@ -32,7 +32,7 @@ class Sweep:
         self._batches = self._store(inputs, (batch.inputs for batch in source.batches()))
 
     def arrays(self, value: ir.Value) -> Iterator[Array]:
-        """The value for each batch. Ask in the order of the graph, and for values that a node has yet to read."""
+        """Yield the value for each batch. Call in graph order, and only for values that a node has yet to read."""
         if value not in self._stored:
             self._advance_to(value)
         return self._read(value)
@@ -58,7 +58,7 @@ class Sweep:
         nodes = self._segment_behind(target)
         operands = dict.fromkeys(value for node in nodes for value in reads(node) if value is not None)
         inputs = [value for value in operands if value in self._stored]
-        # Only tensors can wait on disk, so a node that makes a sequence runs again for each stretch that needs it.
+        # Only tensors can be stored, so a node that makes a sequence runs again in each segment that needs it.
         for node in filter(_makes_tensors, nodes):
             for value in reads(node):
                 self._awaited[value].discard(node)
@@ -67,7 +67,7 @@ class Sweep:
         weights = [value for value in operands if value.is_initializer()]
         imports = dict(self._model.opset_imports)
         view = ir.GraphView(
-            inputs, outputs, nodes=nodes, initializers=weights, opset_imports=imports, name="stretch"
+            inputs, outputs, nodes=nodes, initializers=weights, opset_imports=imports, name="segment"
         )
         program = self._backend.open(ir.Model(view.clone(), ir_version=self._model.ir_version))
         names, rows = (

@@ -16,10 +16,10 @@ from rewrites.values import Array, find_values
 
 WIDENED_BITS = 16
 
-# The noise of an output, relative to its variance, that is worth the loss of an integer kernel: 15 dB.
-_POOR = 10**-1.5
-# A tensor is to blame if it alone makes this share of the noise.
-_GUILTY_SHARE = 0.25
+# Above this output noise relative to the variance (15 dB), widening is worth the loss of an integer kernel.
+_POOR_NOISE = 10**-1.5
+# A tensor is widened only if it alone causes this share of the noise.
+_LEAST_NOISE_SHARE = 0.25
 _MOST_WIDENED_SHARE = 0.1
 
 
@@ -60,7 +60,7 @@ class _ActivationAblation:
         return [np.concatenate(parts).astype(np.float64) for parts in zip(*by_batch, strict=True)]
 
     def noise(self, rounded: list[int]) -> float:
-        """That of the worst output."""
+        """Return the worst output's noise relative to its variance, when only these candidates are quantized."""
         pairs = zip(self._exact, self._outputs(rounded), strict=True)
         usable = [
             (exact, got) for exact, got in pairs if exact.size and np.isfinite(exact).all() and exact.var()
@@ -73,21 +73,24 @@ class _ActivationAblation:
 def find_tensors_to_widen(
     model: ir.Model, candidates: Sequence[Quantizer], source: Source
 ) -> list[Quantizer]:
-    """None, unless the result is poor and widening a tenth of the candidates at least quarters its noise."""
+    """Find the noisiest activations by bisection.
+
+    Returns none unless the result is poor, and widening up to a tenth of the candidates quarters its noise.
+    """
     if not candidates or not Roles.of(model.graph).heads:
         return []
     ablation = _ActivationAblation(model, candidates, source)
     narrow = list(range(len(candidates)))
-    culprits: list[int] = []
+    widened: list[int] = []
     noise = at_first = ablation.noise(narrow)
-    while noise > _POOR and narrow and len(culprits) < max(1, _MOST_WIDENED_SHARE * len(candidates)):
+    while noise > _POOR_NOISE and narrow and len(widened) < max(1, _MOST_WIDENED_SHARE * len(candidates)):
         suspects, their_noise = narrow, noise
         while len(suspects) > 1:
             halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
             their_noise, suspects = max((ablation.noise(half), half) for half in halves)
-        if their_noise < _GUILTY_SHARE * noise:
+        if their_noise < _LEAST_NOISE_SHARE * noise:
             break
-        culprits += suspects
+        widened += suspects
         narrow = [index for index in narrow if index not in suspects]
         noise = ablation.noise(narrow)
-    return [candidates[index] for index in culprits] if noise <= at_first / 4 else []
+    return [candidates[index] for index in widened] if noise <= at_first / 4 else []

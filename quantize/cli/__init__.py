@@ -19,21 +19,21 @@ _INTERRUPTED, _TERMINATED = 128 + signal.SIGINT, 128 + signal.SIGTERM
 
 
 class _Terminated(KeyboardInterrupt):
-    """SIGTERM. It leaves as Ctrl-C does, so that temporary files are removed."""
+    """Raised on SIGTERM. It unwinds as Ctrl-C does, so that temporary files are removed."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    speaks = True
+    prints = True
     try:
         try:
             ranks = launched_ranks()
         except QuantizeError:
-            speaks = is_first_on_its_machine()
+            prints = is_first_on_its_machine()
             raise
-        speaks = ranks.leads
-        with ranks.together(), contextlib.redirect_stdout(sys.stdout if speaks else io.StringIO()):
+        prints = ranks.leads
+        with ranks.together(), contextlib.redirect_stdout(sys.stdout if prints else io.StringIO()):
             arguments = parse_arguments(argv)
-        with _raising_on_sigterm(), watching(speaks) as progress:
+        with _raising_on_sigterm(), watching(prints) as progress:
             summary = run_command(arguments, progress, ranks)
     except QuantizeError as error:
         status, message = _BAD_INPUT, f"error: {plain_text(str(error))}"
@@ -47,10 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         status, message = _INTERRUPTED, "interrupted"
     else:
-        if speaks:
+        if prints:
             print_summary(summary, as_json=arguments.json)
         return summary.exit_status
-    if speaks:
+    if prints:
         print(message, file=sys.stderr)
     return status
 
@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 @contextlib.contextmanager
 def _raising_on_sigterm() -> Iterator[None]:
     def terminate(*_: object) -> NoReturn:
-        # `timeout` sends it twice, and the second must not break off the cleaning up.
+        # `timeout` sends SIGTERM twice, and the second must not interrupt the cleanup.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         raise _Terminated
 

@@ -66,7 +66,7 @@ class _Command:
     # The names of its positional arguments, and the groups of flags that it takes.
     files: Sequence[str]
     groups: Sequence[str]
-    # For fields that have no default of their own.
+    # The command's defaults for option fields that have none of their own.
     defaults: Mapping[str, int] = field(default_factory=dict)
 
 

@@ -1,4 +1,4 @@
-"""What each command does. All checks that need no work come first."""
+"""The commands. Each makes its cheap checks before it starts any slow work."""
 
 from argparse import Namespace
 from collections.abc import Callable
@@ -32,7 +32,7 @@ from rewrites.loading import source_files
 from rewrites.options import options_among
 from rewrites.saving import bytes_of, replacing
 
-# Without training, the summary rests on at most so many samples, and at least so many, within so many bytes.
+# Without held-out samples, the summary is measured on 128, or on as few as 16 if they would exceed 20 MB.
 _SUMMARY_SAMPLES = 128, 16, 20e6
 
 
@@ -103,7 +103,7 @@ def quantize(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
         summary.measured_on, indices = "held-out", Split.of(len(samples), arguments.seed, others).validation
     else:
         summary.measured_on, indices = "given", reference.some(*_SUMMARY_SAMPLES)
-    # A loss graph may take labels that are no classes.
+    # A loss graph may take labels that are not classes.
     use_labels = training.loss != "distill" and (
         training.loss_graph is None or job.labels_fit(training.label_output)
     )
@@ -157,7 +157,7 @@ _FOR_THE_LEADER: dict[str, Callable[[Namespace, Progress], Summary]] = {
 
 
 def run_command(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
-    """Only the leader's summary is complete."""
+    """Run the command and return its summary, which is complete only on rank 0."""
     with ranks.together():
         if arguments.command in _SHARED:
             return replace(_SHARED[arguments.command](arguments, progress, ranks), ranks=ranks.size)

@@ -35,7 +35,7 @@ logger = logging.getLogger("onnx_qat")
 
 @dataclass(frozen=True)
 class ReportOptions:
-    """What only `compare` takes."""
+    """The options that only `compare` takes."""
 
     html: Annotated[Path | None, _flag("also write the report as one self-contained page")] = None
     min_agreement: Annotated[Share | None, _flag("exit with status 1 below this, such as 0.98")] = None
@@ -59,7 +59,7 @@ def compare(arguments: Namespace, progress: Progress) -> Summary:
         report.gate = wanted.min_agreement, _passes(summary.comparison, wanted.min_agreement)
         summary.exit_status = 0 if report.gate[1] else _GATE_MISSED
     if wanted.layer_samples != 0:
-        # The weights of the models so far sit in reference cycles.
+        # The weights of the models loaded so far sit in reference cycles.
         gc.collect()
         options = ExamineOptions(wanted.layer_samples, seed=arguments.seed, threads=arguments.threads)
         try:
@@ -104,7 +104,7 @@ def _compare_outputs(
         *_, report.latency = time_in_turns(
             default_session(arguments.float, arguments.threads), session, timed
         )
-    except QuantizeError as error:  # We repair faults in a float model that onnxruntime refuses.
+    except QuantizeError as error:  # onnxruntime may refuse a float model whose faults our loader repairs.
         logger.warning("the report has no latency: %s", error)
     return summary, report, samples
 

@@ -26,7 +26,7 @@ class OptionFlag:
     default: Any
 
     def add_to(self, group: argparse._ActionsContainer, defaults: Mapping[str, Any]) -> None:
-        """A field without a default is required, unless the command has one among its `defaults`."""
+        """Add the flag. A field without a default is required, unless the command has one among its `defaults`."""
         default = defaults.get(self.name, self.default)
         settings = _parsing_of(self.types)
         settings["help"] = self.flag.help.format(targets=", ".join(BUILT_IN))
@@ -50,7 +50,7 @@ def flags_of(*classes: type) -> Iterator[OptionFlag]:
 
 
 def _parsing_of(types: tuple[Any, ...]) -> dict[str, Any]:
-    """What argparse needs to read a value of one of these types."""
+    """Return the argparse settings that read a value of one of these types."""
     if os.PathLike[str] in types or Path in types:
         return {"type": Path, "metavar": "FILE"}
     (kind,) = types
@@ -69,7 +69,7 @@ def _parsing_of(types: tuple[Any, ...]) -> dict[str, Any]:
 
 def _share(text: str) -> float:
     try:
-        # Moving the point in the text gives the very number that 0.985 would, which a division may not.
+        # Parsing "98.5e-2" gives exactly the float 0.985, which a division by 100 may not.
         share = float(f"{text[:-1]}e-2" if text.endswith("%") else text)
     except ValueError:
         share = -1

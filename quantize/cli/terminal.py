@@ -20,8 +20,9 @@ _PIPE_WIDTH = 1000
 
 
 def plain_text(text: str) -> str:
-    """One line, in which a name from a model cannot act as a control sequence."""
-    return "".join(each if each.isprintable() else " " if each.isspace() else "?" for each in text)
+    """Return the text as one line, in which a name from a model cannot act as a control sequence."""
+    spaced = (" " if each.isspace() else each for each in text)
+    return "".join(each if each.isprintable() else "?" for each in spaced)
 
 
 class _Bars(Progress):
@@ -41,15 +42,15 @@ class _Warnings(logging.Handler):
 
 
 @contextlib.contextmanager
-def watching(speaks: bool = True) -> Iterator[Progress]:
-    """Show our warnings meanwhile, and bars if there is a terminal. Of several ranks, one `speaks`."""
-    ours = _Warnings(logging.WARNING) if speaks else logging.NullHandler()
+def watching(prints: bool = True) -> Iterator[Progress]:
+    """Show our warnings within this context, and progress bars on a terminal. Only one rank `prints`."""
+    ours = _Warnings(logging.WARNING) if prints else logging.NullHandler()
     handlers = {"onnx_qat": ours, "onnx_ir": logging.NullHandler()}
     with contextlib.ExitStack() as stack:
         for name, handler in handlers.items():
             logging.getLogger(name).addHandler(handler)
             stack.callback(logging.getLogger(name).removeHandler, handler)
-        if not (speaks and sys.stderr.isatty()):
+        if not (prints and sys.stderr.isatty()):
             yield QUIET
             return
         bars = rich.progress.Progress(

@@ -1,4 +1,4 @@
-"""The float model, into which any one part of the quantized model can be switched."""
+"""Ablation: the float model, in which any one part can be switched to its quantized form."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -27,7 +27,7 @@ Shapes = Mapping[ir.Value, tuple[int, ...]]
 def factor_before(
     rounding: ActivationRounding, tensor: ir.Value, shape: tuple[int, ...], rescaling: Rescaling
 ) -> Array:
-    """What makes the float tensor the one that this grid rounds."""
+    """Return the factor that turns the float tensor into the one that the file quantizes."""
     factor: Array = rescaling.of_tensor(tensor, shape) * (1 if rounding.factor is None else rounding.factor)
     return np.asarray(factor, np.float32)
 
@@ -45,7 +45,7 @@ class LayerAblation:
         self._copies = dict(zip(model.graph, copy.graph, strict=True))
         self._op = op = Builder(copy.graph, "switch")
         self._off: dict[str, Array] = {}
-        # The inputs that stand for a part's constants by their place, and for its bias at None.
+        # This names the inputs that replace a part's constants, by input index. The key None is for its bias.
         self._inputs: dict[Part, dict[int | None, str]] = {part: {} for part in parts}
         self._switches = Switches(op, len(parts))
         self._off |= self._switches.feed([])
@@ -55,7 +55,7 @@ class LayerAblation:
             self._add_roundings(part)
         prune(copy.graph)
         copy.graph.sort()
-        # Binding hundreds of inputs for each run is slow, and a bank would copy the large ones.
+        # Binding hundreds of inputs for each run is slow, but a VariableStore would copy the large ones.
         small = {name: array for name, array in self._off.items() if array.nbytes < LARGE_TENSOR_BYTES}
         backend = Backend(threads)
         self._store = backend.allocate(State(small, in_place=set(small)))
@@ -64,7 +64,7 @@ class LayerAblation:
 
     @contextlib.contextmanager
     def switched(self, part: Part, activations: bool = True) -> Iterator[None]:
-        """Meanwhile the part is quantized, or only its weights are."""
+        """Quantize the part within this context, or only its weights if `activations` is false."""
         on = dict(self._constants(part)) | self._switches.feed([self._numbers[part]] if activations else [])
         self._set(on)
         try:
@@ -134,7 +134,7 @@ class LayerAblation:
 def _rounded(
     op: Builder, x: ir.Value, rounding: ActivationRounding, factor: Array, shape: tuple[int, ...]
 ) -> ir.Value:
-    """Plain arithmetic, as the float model's opset may be too old for the grid's type."""
+    """Fake-quantize x with plain arithmetic, as the float model's opset may be too old for the quantized type."""
     if rounding.parameters is None:
         dynamic = op.node("DynamicQuantizeLinear", op.Mul(x, factor), outputs=3)
         return op.Div(op.DequantizeLinear(*dynamic.outputs), factor)

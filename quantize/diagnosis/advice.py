@@ -51,7 +51,7 @@ def _on_fusion(advice: Advice, found: Diagnosis) -> None:
     if not found.fusion_is_to_blame:
         return
     reason = (
-        f"The optimizations of onnxruntime make {found.fusion_noise:,.1f} times the noise that the grids do."
+        f"The optimizations of onnxruntime make {found.fusion_noise:,.1f} times the noise that rounding does."
     )
     if names := [each.name for each in found.layers if each.can_saturate]:
         reason += f" The 8-bit weights of {quoted(names)} can overflow its kernels, which the target ort-cpu avoids."
@@ -70,9 +70,9 @@ def _on_other_function(found: Diagnosis) -> str | None:
 
 
 def _on_clipping(found: Diagnosis) -> str | None:
-    """A narrow grid clips on purpose."""
-    roomy = (each for each in found.by_damage() if (each.activation_bits or 0) >= FINE_GRID_BITS)
-    clipping = [each for each in roomy if (each.clipped or 0) >= _MUCH_CLIPPED]
+    """Return advice if clipping causes most of the damage. Low bit widths clip on purpose, and do not count."""
+    high_bit_width = (each for each in found.by_damage() if (each.activation_bits or 0) >= FINE_GRID_BITS)
+    clipping = [each for each in high_bit_width if (each.clipped or 0) >= _MUCH_CLIPPED]
     if sum(each.damage_share or 0 for each in clipping) <= 0.5:
         return None
     return (
@@ -105,15 +105,18 @@ def _on_damage(advice: Advice, found: Diagnosis, steps_so_far: int) -> None:
         narrow = any(
             (each.weight_bits or DEFAULT_BITS) < FINE_GRID_BITS for each in found.layers if each.is_layer
         )
-        advice.flags += ["--reconstruct"] * narrow + ["--steps", str(max(_STEPS, _LONGER * steps_so_far))]
+        if narrow:
+            advice.flags.append("--reconstruct")
+        advice.flags += ["--steps", str(max(_STEPS, _LONGER * steps_so_far))]
 
 
 def _remedy(layer: LayerFindings, only_8_bits: bool) -> tuple[str, LayerSettings]:
-    """The cause in words, and the settings that remove it. Where no finer grid is left, that is to skip it."""
+    """Return the cause in words, and the settings that remove it. If no wider type is left, they skip the layer."""
     share, causes, settings = layer.weight_share or 0, [], LayerSettings()
     if layer.weight_bits and (share > 1 / 3 or not layer.activations):
         one_range = any(each.ends is not None for each in layer.weights)
-        causes.append(f"its {layer.weight_bits}-bit weights" + " in one range" * one_range)
+        granularity = " in one range" if one_range else ""
+        causes.append(f"its {layer.weight_bits}-bit weights{granularity}")
         if layer.weight_bits < FINE_GRID_BITS:
             settings = replace(settings, weight_bits=DEFAULT_BITS)
         if one_range:

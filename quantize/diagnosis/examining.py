@@ -29,18 +29,18 @@ from rewrites.program import SessionSettings
 from rewrites.values import Array
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 128
-# Each layer's damage takes a run of the whole float model. Beyond this many, only the likeliest get theirs.
+# Each layer's ablation takes a run of the whole float model, so only this many of the likeliest are ablated.
 _MOST_SWITCHED = 400
 # Making an element of a tensor costs about as much as this many multiplications in a layer.
 _WORK_PER_ELEMENT = 30
-# Sums of floats in another order make about this much.
+# Summing floats in another order causes about this much relative noise.
 _FLOAT_NOISE = 1e-12
 _LARGEST_BATCH, _BATCH_BYTES = 32, 64e6
 
 
 @dataclass(frozen=True)
 class ExamineOptions:
-    """Without a number of `samples`, there are as many as `multiplications` pay for."""
+    """If `samples` is None, their number follows from the budget of `multiplications`."""
 
     samples: int | None = None
     multiplications: float = 1.5e12
@@ -56,11 +56,11 @@ def examine(
     progress: Progress,
 ) -> Diagnosis:
     try:
-        with np.errstate(all="ignore"):  # A ruined file computes NaN, which the figures then show.
+        with np.errstate(all="ignore"):  # A broken file computes NaN, which the figures then show.
             return _examine(open_float(original), QuantizedFile(quantized), samples, options, progress)
     except QuantizeError:
         raise
-    except (ValueError, IndexError) as error:  # NumPy's words for two tensors that only seemed to correspond.
+    except (ValueError, IndexError) as error:  # NumPy raises these for two tensors that were wrongly matched.
         raise QuantizeError(f"the layers of the two models do not line up ({one_line(error)})") from error
 
 
@@ -97,15 +97,15 @@ def _examine(
     shapes = {value: array.shape for value, array in example.items()}
     del observer, example
 
-    grids = [each for chain in matching.chains.values() for each in chain]
+    roundings = [each for chain in matching.chains.values() for each in chain]
     found = Diagnosis(count, list(layers.values()), matching.unmatched)
-    found.all_signed = bool(grids) and all(each.dtype.is_signed() for each in grids)
-    switched = _worth_switching(layers)
+    found.all_signed = bool(roundings) and all(each.dtype.is_signed() for each in roundings)
+    ablated = _parts_to_ablate(layers)
     meter = _NoiseMeter(
-        reference, LayerAblation(reference.model, switched, rescaling, shapes, options.threads), batches
+        reference, LayerAblation(reference.model, ablated, rescaling, shapes, options.threads), batches
     )
-    total = _share_damage(meter, {part: layers[part] for part in switched}, found, progress)
-    if len(switched) < _MOST_SWITCHED and not matching.unmatched:
+    total = _share_damage(meter, {part: layers[part] for part in ablated}, found, progress)
+    if len(ablated) < _MOST_SWITCHED and not matching.unmatched:
         found.explained_noise = max(total, _FLOAT_NOISE)
     unfused = file.session(SessionSettings(threads=options.threads, optimize=False).options())
     found.noise = meter.noise_of(unfused)
@@ -116,7 +116,7 @@ def _examine(
 def _batches(
     samples: Samples, parts: list[Part], example: Mapping[ir.Value, Array], rows: int, options: ExamineOptions
 ) -> list[Batch]:
-    """`example` holds the tensors for that many rows."""
+    """Choose the samples and batch them, within the budgets. `example` holds the tensors for `rows` samples."""
     work = _WORK_PER_ELEMENT * sum(array.size for array in example.values())
     for layer in (part.layer for part in parts if part.layer and not part.layer.is_table):
         if (result := example.get(after_clamps(layer.end))) is not None:
@@ -128,8 +128,8 @@ def _batches(
     return list(samples.batches(indices, min(max(size, 1), _LARGEST_BATCH)))
 
 
-def _worth_switching(layers: dict[Part, LayerFindings]) -> list[Part]:
-    """Those that round something. If they are too many, those where the error along the network grows most."""
+def _parts_to_ablate(layers: dict[Part, LayerFindings]) -> list[Part]:
+    """Return the parts that quantize a tensor. If they are too many, keep those where the error grows most."""
     noise = [0.0, *(0.0 if each.sqnr_db is None else 10 ** (-each.sqnr_db / 10) for each in layers.values())]
     growth = {
         part: after - before for part, (before, after) in zip(layers, itertools.pairwise(noise), strict=True)
@@ -139,7 +139,7 @@ def _worth_switching(layers: dict[Part, LayerFindings]) -> list[Part]:
 
 
 class _NoiseMeter:
-    """The noise at the worst output, relative to the float model's signal there."""
+    """Measures the noise at the worst output, relative to the float model's signal there."""
 
     def __init__(self, reference: FloatModel, ablation: LayerAblation, batches: list[Batch]) -> None:
         self._names, self._ablation, self._batches = list(reference.results), ablation, batches
@@ -166,7 +166,7 @@ class _NoiseMeter:
 def _share_damage(
     meter: _NoiseMeter, layers: dict[Part, LayerFindings], found: Diagnosis, progress: Progress
 ) -> float:
-    """Returns the sum of the layers' noise."""
+    """Ablate each layer, record its damage in its findings, and return the sum of the layers' noise."""
     progress.start("Trying each layer", len(layers))
     noise = {}
     for part in layers:

@@ -25,15 +25,15 @@ from rewrites.values import constant_of, is_op, values_by_name
 
 @dataclass
 class FloatModel:
-    """Flattened as for quantizing, so that a plan finds its nodes under the same names."""
+    """The float model, flattened as for quantizing, so that its nodes have the names that a plan uses."""
 
     model: ir.Model
-    # For the name of each output, the Identity that returns its scores.
+    # This maps each output's name to the Identity that returns its scores.
     results: dict[str, ir.Node]
 
 
 def _spell_clamps_as_clips(graph: ir.Graph) -> None:
-    """One model may have Max and Min where the other has a Relu or a Clip."""
+    """Rewrite Max and Min with a constant as Clip, since the other model may have a Relu or a Clip there."""
     for node in graph:
         bound = constant_of(node.inputs[1]) if is_op(node, "Max", "Min") and len(node.inputs) == 2 else None
         if bound is not None and bound.ndim == 0 and bound.dtype == np.float32:
@@ -56,7 +56,7 @@ def open_float(source: ModelSource) -> FloatModel:
 
 
 class QuantizedFile:
-    """`graph` is there to be read, and sessions run the file as it is."""
+    """A quantized model. `graph` is an unfused copy for analysis, and sessions run the original."""
 
     def __init__(self, source: ModelSource) -> None:
         self._model = load_model(source)
@@ -74,7 +74,7 @@ class QuantizedFile:
         return value.name in self._values
 
     def session(self, options: ort.SessionOptions, tensors: Iterable[str] = ()) -> ort.InferenceSession:
-        """One that can also return these tensors."""
+        """Open a session on the file, with these tensors as additional outputs."""
         outputs = self._model.graph.outputs
         count = len(outputs)
         outputs.extend(

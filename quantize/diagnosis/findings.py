@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from quantize.diagnosis.histograms import LevelHistogram
 
 _MOST_CULPRITS = 8
-_LEAST_GUILTY_SHARE = 0.05
-# Chance alone can make one session twice as noisy as another, as a flipped rounding changes all that follows.
-_GUILTY_FUSION = 2.5
-# Errors that feed each other can make a few times their sum, but not this much.
+_LEAST_CULPRIT_SHARE = 0.05
+# One flipped rounding changes all later ones, so chance alone can make a session twice as noisy as another.
+_SIGNIFICANT_FUSION_NOISE = 2.5
+# Errors that interact can reach a few times their sum, but not this multiple.
 _UNEXPLAINED_NOISE = 30
 
 
@@ -16,22 +16,22 @@ _UNEXPLAINED_NOISE = 30
 class LayerFindings:
     name: str
     op_type: str
-    # False for a node that only has a row because the file rounds its result or its constants.
+    # False for a node that is listed only because the file quantizes its result or its constants.
     is_layer: bool
     # Whether a default session gives it an integer kernel, and which. None if the file has no such layer.
     integer: bool | None
     kernel: str | None
     # Whether the file has its channels rescaled, which the figures allow for.
     rescaled: bool
-    # Whether its integer kernel can overflow on x86 without VNNI.
+    # Whether its integer kernel can saturate on x86 without VNNI.
     can_saturate: bool
-    # Of its result in the file, so with the errors of all layers before it.
+    # The SQNR of its result in the file, which includes the errors of all layers before it.
     sqnr_db: float | None
     tensors: list[LevelHistogram]
-    # The worst output's SQNR when only this layer is quantized, and its noise among that of all layers.
+    # The worst output's SQNR when only this layer is quantized, and that noise's share of all layers' noise.
     damage_db: float | None = None
     damage_share: float | None = None
-    # The share of that noise which its weights make without its activations. Known for the worst layers.
+    # The share of that noise that its weights cause alone. It is measured only for the worst layers.
     weight_share: float | None = None
 
     @property
@@ -56,32 +56,34 @@ class LayerFindings:
 
     @property
     def widths(self) -> str:
-        """Such as W4A8."""
+        """The bit widths as text, such as W4A8."""
         roles = (("W", self.weight_bits), ("A", self.activation_bits))
         return "".join(f"{role}{bits}" for role, bits in roles if bits) or "-"
 
     @property
     def runs_in(self) -> str:
-        return "no match" if self.integer is None else "integers" if self.integer else "float"
+        if self.integer is None:
+            return "no match"
+        return "integers" if self.integer else "float"
 
 
 @dataclass
 class Diagnosis:
     samples: int = 0
     layers: list[LayerFindings] = field(default_factory=list)
-    # The file's nodes that hold or read grids, but have no counterpart in the float model.
+    # The file's nodes that have weights or quantized inputs, but no counterpart in the float model.
     unmatched: list[str] = field(default_factory=list)
     # How many times more noise the outputs have in a default session than with its optimizations off.
     fusion_noise: float = 1.0
     # The outputs' noise with the optimizations off, and the sum of what each layer makes alone, if all were tried.
     noise: float = 0.0
     explained_noise: float | None = None
-    # Whether every activation has a signed grid, as runtimes demand that have nothing wider than 8 bits.
+    # Whether every activation is signed, which suggests a runtime that has nothing wider than 8 bits.
     all_signed: bool = False
 
     @property
     def fusion_is_to_blame(self) -> bool:
-        return self.fusion_noise >= _GUILTY_FUSION
+        return self.fusion_noise >= _SIGNIFICANT_FUSION_NOISE
 
     @property
     def computes_something_else(self) -> bool:
@@ -98,7 +100,7 @@ class Diagnosis:
         )
 
     def culprits(self) -> list[LayerFindings]:
-        """The few layers, if any, that do twice as much damage as an even split would give them."""
+        """Return the few layers, if any, that do at least twice the average damage."""
         ranked = self.by_damage()
-        least = min(max(2 / max(len(ranked), 1), _LEAST_GUILTY_SHARE), 0.5)
+        least = min(max(2 / max(len(ranked), 1), _LEAST_CULPRIT_SHARE), 0.5)
         return [each for each in ranked[:_MOST_CULPRITS] if (each.damage_share or 0) >= least]

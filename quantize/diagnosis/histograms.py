@@ -12,7 +12,7 @@ _BINS = 56
 # The bins reach this share of the grid's width beyond each end. The outermost take all that lies further out.
 _MARGIN = 0.2
 _MOST_BINNED = 1 << 17
-# Fewer numbers need not reach the ends of their grid.
+# A weight with fewer elements may not reach the ends of its grid, so the limits of its type are used.
 _FEWEST_TO_TELL = 4
 
 
@@ -42,7 +42,7 @@ class LevelHistogram:
 
     @classmethod
     def of_weight(cls, tensor: str, stored: StoredTensor, exact: Array) -> Self:
-        """The grid is taken to end at the outermost levels in use. `exact` is shaped like the levels."""
+        """Count a weight, whose grid is assumed to end at the outermost levels in use. `exact` has their shape."""
         assert stored.scale is not None
         assert stored.zero is not None
         levels = float(stored.levels.min()), float(stored.levels.max())
@@ -78,7 +78,7 @@ class LevelHistogram:
 
     def add_levels(self, levels: Array) -> None:
         levels = levels.ravel()
-        # A hair's breadth more than half a step, for what float arithmetic does to a value at the very end.
+        # The margin slightly exceeds half a step, to allow for float rounding of a value at the very end.
         outside = (levels < self.first - 0.501) | (levels > self.last + 0.501)
         self.outside += int(np.count_nonzero(outside))
         self.total += levels.size

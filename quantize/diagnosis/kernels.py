@@ -51,7 +51,7 @@ class IntegerKernels:
                 self._by_input |= {(node.op_type == "Gather", name): kernel for name in node.input}
 
     def of(self, node: ir.Node, layer: FoldedLayer | None) -> Kernel | None:
-        """Fusions rename nodes, but a kernel still reads its layer's weight."""
+        """Return the node's integer kernel, if any. Fusions rename nodes, so it is also looked up by its weight."""
         weights = sources_of(node.inputs[layer.weight_index]) if layer else []
         by_weight = (self._by_input.get((is_op(node, "Gather"), value.name or "")) for value in weights)
         return self._by_name.get(node.name or "") or next(filter(None, by_weight), None)
@@ -73,7 +73,7 @@ def weight_bits(layer: FoldedLayer) -> int | None:
 
 
 def kernel_can_saturate(layer: FoldedLayer) -> bool:
-    """For a layer that has an integer kernel."""
+    """Whether the layer's integer kernel can saturate. The layer must have one."""
     if layer.is_table or layer.stored().dtype != ir.DataType.INT8:
         return False
     return can_saturate(layer.node, layer.weight_shape, weight_bits(layer) or 0, ANY_BYTES)
@@ -88,19 +88,19 @@ def saturating_layers(file: QuantizedFile) -> list[str]:
 
 
 def slow_layers(file: QuantizedFile, batch: Batch) -> tuple[list[str], bool]:
-    """The layers that lack an integer kernel, largest first, and True. If there are none, all by time, and False."""
+    """Return the layers without an integer kernel, largest first, and True; or else all, slowest first, and False."""
     kernels, layers = IntegerKernels(file, threads=1), folded_layers(file.graph)
     found = {node: kernels.of(node, layer) for node, layer in layers.items() if not layer.is_table}
     if lacking := [node for node, kernel in found.items() if kernel is None]:
         lacking.sort(key=lambda node: (weight_bits(layers[node]) is None, -layers[node].stored().levels.size))
         return [node.name or "" for node in lacking], True
-    spent = _microseconds_by_kernel(file, batch)
-    times = {node.name or "": spent[kernel.name] for node, kernel in found.items() if kernel}
+    microseconds = _microseconds_by_kernel(file, batch)
+    times = {node.name or "": microseconds[kernel.name] for node, kernel in found.items() if kernel}
     return sorted(times, key=lambda name: -times[name]), False
 
 
 def _microseconds_by_kernel(file: QuantizedFile, batch: Batch) -> Counter[str]:
-    options, spent = SessionSettings(threads=1).options(), Counter[str]()
+    options, microseconds = SessionSettings(threads=1).options(), Counter[str]()
     with tempfile.TemporaryDirectory(prefix="onnx-qat-") as folder:
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
         session = file.session(options)
@@ -109,5 +109,5 @@ def _microseconds_by_kernel(file: QuantizedFile, batch: Batch) -> Counter[str]:
         # onnxruntime does not escape the names that it writes there.
         text = Path(session.end_profiling()).read_text(encoding="utf-8", errors="replace")
     for duration, name in re.findall(r'"dur" *: *(\d+),.*?"name" *: *"(.*?)_kernel_time"', text):
-        spent[name] += int(duration)
-    return spent
+        microseconds[name] += int(duration)
+    return microseconds

@@ -69,16 +69,16 @@ class FoldedLayer:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Groups, and for each its outputs, inputs and taps."""
+        """The weight's shape as [groups, outputs, inputs, taps], with outputs and inputs counted per group."""
         return self.layout.shape
 
     @property
     def channel_shape(self) -> tuple[int, ...]:
-        """That of a vector which broadcasts along the output's channels."""
+        """The shape of a vector that broadcasts along the output's channels."""
         return self.layout.output_channels, *[1] * (len(self.weight_shape) - 2)
 
     def stored(self) -> StoredTensor:
-        """The weight, in `shape`."""
+        """Return the weight, rearranged to `shape`."""
         return stored_of(input_of(self.node, self.weight_index)).rearranged(self.layout.as_matrices)
 
     def gain_and_bias(self) -> tuple[Array, Array]:
@@ -96,7 +96,7 @@ class FoldedLayer:
         return gain, bias
 
     def by_row(self, vector: Array) -> Array:
-        """A vector over the output channels, to broadcast against `shape`."""
+        """Reshape a vector over the output channels to broadcast against `shape`."""
         return vector.reshape(self.shape[0], -1, 1, 1)
 
     def by_column(self, vector: Array) -> Array:

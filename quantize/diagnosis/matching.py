@@ -1,4 +1,4 @@
-"""Walks a quantized graph beside the float one, and notes which float node reads what through which grids."""
+"""Matches a quantized graph to the float one, and records how each float node's inputs are quantized."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -23,13 +23,13 @@ _RESHAPING_OPS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 @dataclass
 class Matching:
-    """All keys belong to the float model."""
+    """The correspondence of the two models. All keys belong to the float model, and twins to the quantized one."""
 
     layers: dict[ir.Node, FoldedLayer]
     twin_layers: dict[ir.Node, FoldedLayer] = field(default_factory=dict)
     twin_nodes: dict[ir.Node, ir.Node] = field(default_factory=dict)
     chains: dict[Use, Chain] = field(default_factory=dict)
-    # For a layer, what a Mul that the float model lacks did to its input.
+    # For each layer, the factor of a Mul on its input that only the quantized model has.
     factors: dict[ir.Node, Array] = field(default_factory=dict)
     # The quantized model's nodes whose weights or rounded inputs have no place in the float model.
     unmatched: list[str] = field(default_factory=list)
@@ -37,7 +37,7 @@ class Matching:
 
 @dataclass(frozen=True)
 class _Trace:
-    """A tensor of the quantized model: its counterpart, and what has happened to it since."""
+    """A tensor of the quantized model: its float counterpart, and the roundings, factor and clamp applied to that."""
 
     twin: ir.Value | None = None
     chain: Chain = ()
@@ -66,7 +66,7 @@ def _uses_of(value: ir.Value | None) -> list[Use]:
 
 
 def match(original: ir.Graph, quantized: ir.Graph, results: dict[str, ir.Node]) -> Matching:
-    """`results` has, for each output of the quantized graph that counts, the Identity that ends the float one."""
+    """Match the graphs. `results` maps each compared output's name to the Identity that ends the float graph."""
     matcher = _Matcher(original, quantized)
     for node in quantized:
         if not sources_of(node.outputs[0]):
@@ -86,7 +86,8 @@ class _Matcher:
         )
         self._named = values_by_name(original)
         self._traces = {value: _Trace(self._named.get(value.name or "")) for value in quantized.inputs}
-        # For each node in a quantized layer's tail: where it reads, the float use like it, and its counterpart.
+        # For each node in a quantized layer's tail, this holds its input index, the matching float use, and the
+        # float counterpart of its output.
         self._tails: dict[ir.Node, tuple[int, Use | None, ir.Value]] = {}
         self._loose: list[tuple[ir.Node, _Trace]] = []
 
@@ -141,7 +142,7 @@ class _Matcher:
         return True
 
     def _pair_tails(self, layer: FoldedLayer, original: FoldedLayer) -> None:
-        """A tool may fold a tail away or split a bias off. Any other node only seems to belong to the layer."""
+        """Match the layers' tails. A tool may fold one away or split a bias off; other nodes are cut from the tail."""
         allowed = Counter(affine.node.op_type for affine in original.tail)
         if optional_input(layer.node, BIAS) is None:
             allowed["Add"] += bool(optional_input(original.node, BIAS) or allowed["BatchNormalization"])
@@ -167,7 +168,7 @@ class _Matcher:
             return False
         self._found.twin_nodes[original] = node
         first = self._trace(node.inputs[0])
-        # Rounding commutes with moving values, so the grid is left to whoever computes with them.
+        # Rounding commutes with moving values, so it is attributed to the next node that computes with them.
         carried = only_moves_values(original) and all(
             each.factor is None and each.per_tensor is not None for each in first.chain
         )
@@ -203,7 +204,8 @@ class _Matcher:
             )
         else:
             self._loose += [(node, each) for each in map(self._trace, node.inputs) if each.chain]
-            self._found.unmatched += [node.name or ""] if node in self._layers else []
+            if node in self._layers:
+                self._found.unmatched.append(node.name or "")
             twin = self._named_like(y)
             self._traces[y] = _Trace(twin and before_transparent_ops(twin))
 
@@ -217,13 +219,14 @@ class _Matcher:
         self._read((result, 0), value)
 
     def finish(self) -> Matching:
-        """A node that was fused or split has no twin, but what took its place reads the same tensor."""
+        """Return the matching. A fused or split node has no twin, so it gets the roundings of what replaced it."""
         found = self._found
         for node, trace in self._loose:
             uses = [use for use in _uses_of(trace.twin) if use[0] not in found.twin_nodes]
             uses = [use for use in uses if use[0].graph is (trace.twin and trace.twin.graph)]
             found.chains |= {use: trace.chain for use in uses if not is_op(use[0], "Shape", "Size")}
-            found.unmatched += [] if uses else [node.name or ""]
+            if not uses:
+                found.unmatched.append(node.name or "")
         found.unmatched = list(dict.fromkeys(found.unmatched))
         return found
 

@@ -25,7 +25,7 @@ _FINISHING_OPS = ("QuantizeLinear", "DequantizeLinear", "Relu", "Clip")
 
 @dataclass(frozen=True)
 class _Probe:
-    """The tensor of the quantized file that holds a part's result, perhaps as the levels of this grid."""
+    """The tensor of the quantized file that holds a part's result. With a `rounding`, it holds levels."""
 
     name: str
     rounding: ActivationRounding | None
@@ -36,7 +36,7 @@ class _Probe:
 
 
 def _probe_for(value: ir.Value | None, file: QuantizedFile) -> _Probe | None:
-    """After the rounding, which may stand in for a Relu. Asking for a tensor before it would undo a fusion."""
+    """Find the result after its rounding, which may replace a Relu. Fetching an earlier tensor would undo a fusion."""
     probe, rounding = None, None
     while value is not None:
         if file.has(value):
@@ -55,7 +55,7 @@ def _probe_for(value: ir.Value | None, file: QuantizedFile) -> _Probe | None:
 
 
 class Observer:
-    """For each part, the error that its result has gathered so far, and the histograms of what it rounds."""
+    """Measures each part's accumulated error, and the histograms of the tensors that it quantizes."""
 
     def __init__(
         self, model: ir.Model, file: QuantizedFile, parts: list[Part], rescaling: Rescaling, threads: int
@@ -69,8 +69,8 @@ class Observer:
         self._session = file.session(
             SessionSettings(threads=threads).options(), (p.name for p in self._probes.values())
         )
-        self._grids = {part: _grids_of(part) for part in parts}
-        rounded = (tensor for grids in self._grids.values() for tensor, _, _ in grids)
+        self._histograms = {part: _activation_histograms(part) for part in parts}
+        rounded = (tensor for entries in self._histograms.values() for tensor, _, _ in entries)
         self._tensors = list(dict.fromkeys((*self._ends.values(), *rounded)))
         copy = model.clone()
         inner = [name_of(value) for value in self._tensors if not value.is_graph_input()]
@@ -78,7 +78,7 @@ class Observer:
         self._program = Backend(threads=threads).open(copy)
 
     def exact(self, batch: Batch) -> dict[ir.Value, Array]:
-        """The float model's tensors."""
+        """Return the float model's tensors for the batch."""
         found = batch.inputs | self._program.run(batch.inputs)
         return {value: found[name_of(value)] for value in self._tensors}
 
@@ -92,31 +92,33 @@ class Observer:
                     self._ends[part], wanted.shape
                 )
                 self._noise.add(batch, {part.name: wanted}, {part.name: theirs})
-        for tensor, rounding, histogram in (each for grids in self._grids.values() for each in grids):
+        for tensor, rounding, histogram in (
+            each for entries in self._histograms.values() for each in entries
+        ):
             values = exact[tensor] * factor_before(rounding, tensor, exact[tensor].shape, self._rescaling)
             real = self._roles.real_positions(batch.inputs, values)
             histogram.add(values if real is None else values[real[..., 0]][None], rounding)
 
     def sqnr_db(self) -> dict[str, float | None]:
-        """By the name of the part."""
+        """Return the SQNR of each part's result, by the part's name."""
         return self._noise.sqnr_db()
 
     def histograms(self, part: Part) -> list[LevelHistogram]:
         return [
             *_weight_histograms(part, self._rescaling),
-            *(histogram for _, _, histogram in self._grids[part]),
+            *(histogram for _, _, histogram in self._histograms[part]),
         ]
 
 
-def _grids_of(part: Part) -> list[tuple[ir.Value, ActivationRounding, LevelHistogram]]:
-    grids = {
+def _activation_histograms(part: Part) -> list[tuple[ir.Value, ActivationRounding, LevelHistogram]]:
+    roundings = {
         (input_of(node, index), rounding.key): rounding
         for (node, index), chain in part.chains.items()
         for rounding in chain
     }
     return [
         (x, rounding, LevelHistogram.of_activation(name_of(x), rounding))
-        for (x, _), rounding in grids.items()
+        for (x, _), rounding in roundings.items()
     ]
 
 

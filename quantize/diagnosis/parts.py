@@ -1,4 +1,4 @@
-"""Divides all that a quantized model does differently among the float model's layers, each thing once."""
+"""Attributes each difference of the quantized model to exactly one node of the float model."""
 
 from dataclasses import dataclass, field
 
@@ -21,7 +21,7 @@ class Part:
     twin: ir.Node | None
     layer: FoldedLayer | None
     twin_layer: FoldedLayer | None
-    # The activations that it rounds, by who reads them.
+    # The roundings of activations that are attributed to this part, by the use that reads them.
     chains: dict[Use, Chain] = field(default_factory=dict)
 
     @property
@@ -43,7 +43,7 @@ class Part:
         return None if self.twin is None else self.twin.outputs[0]
 
     def rounded_constants(self) -> dict[int, ir.Value]:
-        """For a node that is no `FoldedLayer`, the twin's constants on grids, by their place among the inputs."""
+        """Return the twin's quantized constants by input index. Empty for a `FoldedLayer`."""
         if self.twin is None or self.layer is not None:
             return {}
         return {

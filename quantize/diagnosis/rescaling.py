@@ -16,20 +16,20 @@ from quantize.graph.regions import Region, may_commute_with_scaling, regions_in,
 from rewrites.values import Array, is_op
 
 _ROWS, _COLUMNS = (2, 3), (1, 3)
-# Factors count if each explains this many times the residual that chance would, and some are this far from 1.
+# Factors count if they reduce the residual this many times more than chance would, and some |log| is this large.
 _SIGNIFICANT, _LEAST_LOG_FACTOR = 4, 0.1
 _WIDEST_FACTOR = 1e6
-# Where no writer confirms the factors, they must explain all but this share of the residual, in this many rows.
+# Where no writer confirms the factors, they must leave at most this share of the residual, over this many rows.
 _UNCONFIRMED_RESIDUAL, _FEWEST_ROWS = 0.25, 8
 
 
 def _may_pass_factors(node: ir.Node) -> bool:
-    """The float model of a QDQ input may hold a constant addend behind a DequantizeLinear."""
+    """Whether channel factors may pass the node. A constant addend stops them, even behind a DequantizeLinear."""
     return may_commute_with_scaling(node) and not any(map(sources_of, scaled_inputs(node)))
 
 
 def _fit(got: Array, wanted: Array, axes: tuple[int, int]) -> Array:
-    """The factor for each row or column that brings `wanted` nearest to `got`."""
+    """Return the least-squares factor for each row or column that brings `wanted` nearest to `got`."""
     with np.errstate(all="ignore"):
         factors = (got * wanted).sum(axes, keepdims=True) / np.square(wanted).sum(axes, keepdims=True)
     return np.where((factors > 1 / _WIDEST_FACTOR) & (factors < _WIDEST_FACTOR), factors, np.float32(1))
@@ -40,12 +40,12 @@ def _residual(got: Array, wanted: Array) -> float:
 
 
 def _repeated(factors: Array, count: int) -> Array:
-    """Flattening makes many features of a channel."""
+    """Repeat each channel's factor for the features that flattening makes of it. All ones if they do not divide."""
     return np.ones(count, np.float32) if count % len(factors) else factors.repeat(count // len(factors))
 
 
 class Rescaling:
-    """For each float tensor, the factors by which the quantized model has it larger."""
+    """For each float tensor, the per-channel factors by which its quantized counterpart is larger."""
 
     def __init__(self, graph: ir.Graph, matching: Matching) -> None:
         self._matching = matching
@@ -62,14 +62,14 @@ class Rescaling:
         for layer in layers.values():
             self._readers[self._regions[layer.data]].append(layer)
         self._decided: set[Region] = set()
-        # With each vector, the axis of the channels.
+        # Each entry holds the factors and the channel axis.
         self._factors: dict[ir.Value, tuple[Array, int]] = {}
         for layer in layers.values():
             self._decide_input(layer)
             self._decide_output(layer)
 
     def of_tensor(self, tensor: ir.Value, shape: tuple[int, ...]) -> Array:
-        """Shaped to broadcast against the tensor."""
+        """Return the tensor's factors, shaped to broadcast against it."""
         if tensor not in self._factors or len(shape) < 2:
             return np.ones((), np.float32)
         factors, axis = self._factors[tensor]
@@ -81,7 +81,7 @@ class Rescaling:
         )
 
     def weight_factors(self, layer: FoldedLayer) -> Array:
-        """The quantized layer's weight should be the float one's times these. Zero stands for any."""
+        """Return the expected ratio of the quantized weight to the float one. It is 0 where any weight would do."""
         if layer.is_table:
             return np.ones((), np.float32)
         ours, theirs = (each.gain_and_bias()[0] for each in (layer, self._matching.twin_layers[layer.node]))
@@ -112,7 +112,7 @@ class Rescaling:
         return factors
 
     def _weights(self, layer: FoldedLayer) -> tuple[Array, Array]:
-        """The quantized weight, and what is expected of it so far. Rows are brought to one size."""
+        """Return the quantized weight and its expected value under the factors so far, with normalized rows."""
         got = self._matching.twin_layers[layer.node].stored().values()
         sizes = np.abs(got).max(_ROWS, keepdims=True)
         sizes[sizes == 0] = np.inf
@@ -122,7 +122,7 @@ class Rescaling:
         self._factors.update(dict.fromkeys(tensors, (factors.ravel(), 1 if layer.is_spatial else -1)))
 
     def _decide_input(self, layer: FoldedLayer) -> None:
-        """The factors may have been folded into a normalization."""
+        """Fit the layer's input factors from its weight alone, as they may have been folded into a normalization."""
         if (
             self._regions[layer.data].is_closed
             or layer.data in self._factors
@@ -150,11 +150,11 @@ class Rescaling:
             self._factors[writer.node.outputs[0]] = self._factors[writer.end]
 
     def _agreed(self, region: Region, factors: Array, writer: FoldedLayer) -> Array | None:
-        """The factors if the readers undo them, from whichever layer has most weights to tell them by."""
+        """Return the factors if the readers undo them, as estimated from the layer with most weights per channel."""
         most = writer.shape[2] * writer.shape[3]
         for reader in self._readers[region]:
             groups, outputs, inputs, taps = reader.shape
-            if inputs == 1:  # Its own rows absorb any factor, so the next region has to tell.
+            if inputs == 1:  # This layer's own rows absorb any factor, so the next region decides.
                 if not self._regions[reader.end].is_closed:
                     got, wanted = self._weights(reader)
                     undone = wanted / reader.by_column(_repeated(factors, groups))

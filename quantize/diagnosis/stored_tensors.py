@@ -32,12 +32,12 @@ class ActivationRounding:
     # The lowest and the highest level in use.
     first: float = 0
     last: float = 255
-    # What a Mul that the float model lacks did to the tensor beforehand.
+    # The factor of a preceding Mul that only the quantized model has.
     factor: Array | None = None
 
     @classmethod
     def of(cls, quantize: ir.Node) -> Self | None:
-        """None if the parameters are computed at run time, or are for blocks."""
+        """Read a QuantizeLinear node. None if its parameters are computed at run time, or are per block."""
         found = QdqParameters.of(quantize, floats_of)
         if found is None or found.scale.ndim > 1 or found.block_size or not (found.scale > 0).all():
             return None
@@ -59,14 +59,14 @@ class ActivationRounding:
 
     @property
     def key(self) -> tuple[object, ...]:
-        """Equal for two that round alike, as far as the levels of both reach."""
+        """A key that is equal for two roundings with the same parameters, whichever levels they use."""
         return () if self.parameters is None else self.parameters.key
 
     def between_levels(self, first: float, last: float) -> Self:
         return replace(self, first=max(self.first, first), last=min(self.last, last))
 
     def between(self, low: float, high: float) -> Self:
-        """With the levels that a Clip with these bounds leaves."""
+        """Return a copy that is limited to the levels that a Clip with these bounds leaves."""
         if (found := self.per_tensor) is None:
             return self
         first, last = (np.rint(bound / float(found.scale)) + float(found.zero_point) for bound in (low, high))
@@ -75,7 +75,7 @@ class ActivationRounding:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A constant: `(levels - zero) * scale`, or just `levels`. The three have one shape, mostly as views."""
+    """A constant: `(levels - zero) * scale`, or just `levels`. All three have one shape, mostly by broadcasting."""
 
     levels: Array
     scale: Array | None = None
@@ -100,7 +100,7 @@ class StoredTensor:
 
 
 def sources_of(value: ir.Value | None) -> list[ir.Value]:
-    """The values from this one back to the constant that it is made from. Empty if it is no constant."""
+    """Return the values from this one back to the constant that it is made from. Empty if it is not constant."""
     chain = []
     while value is not None:
         chain.append(value)

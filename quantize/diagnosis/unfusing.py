@@ -1,6 +1,6 @@
 """Spell a file's integer operators as QuantizeLinear, a float operator and DequantizeLinear.
 
-The result is only read, never run. Its tensors keep their names, so that the file can be asked for them.
+The result is only analysed, never run. Its tensors keep their names, so they can be fetched from the file.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from rewrites.editing import prune
 from rewrites.topology import only_reader
 from rewrites.values import Array, array_of, assign, attribute, input_of, is_op, optional_input
 
-# Where each operand starts its (tensor, scale, zero point), where the result's scale is, and where the bias is.
+# A form holds the input index of each operand's (tensor, scale, zero point), of the result's scale and of the bias.
 _Form = tuple[Sequence[int], int, int | None]
 _UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "ReduceMean", "Sigmoid", "Softmax")
 _FORMS: dict[str, _Form] = {
@@ -53,7 +53,7 @@ def unfuse(graph: ir.Graph) -> None:
 
 
 def _drop_padded_channels(conv: ir.Node) -> None:
-    """An export may add input channels whose weights are 0, for a faster kernel."""
+    """Undo the zero-weight input channels that an export may add for a faster kernel."""
     dequantize = input_of(conv, 0).producer()
     pad = input_of(dequantize, 0).producer() if dequantize and is_op(dequantize, "DequantizeLinear") else None
     pads = floats_of(optional_input(pad, 1)) if pad and is_op(pad, "Pad") else None
@@ -83,7 +83,7 @@ class _Writer:
         return node.outputs[0]
 
     def _float(self, op_type: str, *inputs: ir.Value | None) -> ir.Value:
-        """The float operator, under the name of the one that it stands for."""
+        """Add the float operator, under the name of the integer one that it replaces."""
         node = ir.Node("", op_type, inputs, self._node.attributes.values(), name=self._node.name)
         self._graph.append(node)
         return node.outputs[0]
@@ -122,7 +122,7 @@ class _Writer:
         )
 
     def dynamic(self) -> None:
-        """The sums are cast to float, and multiplied by the product of the two scales."""
+        """Unfuse MatMulInteger or ConvInteger, whose sums are cast to float and multiplied by both scales."""
         x, weight, _, zero = self._given(0, 4)
         cast = only_reader(self._node.outputs[0])
         scaling = None if cast is None else only_reader(cast.outputs[0])
@@ -141,12 +141,12 @@ class _Writer:
         self._product(x, self._add("DequantizeLinear", *self._given(1, 3), axis=1), bias_at=4)
 
     def to_float(self) -> None:
-        """A scale that is computed at run time does no harm, as only the grid of the rounding itself is read."""
+        """Unfuse MatMulIntegerToFloat. The input's scale may be dynamic, as only its quantizing node is analysed."""
         x, weight = (self._add("DequantizeLinear", *self._given(side, 5)[::2], axis=1) for side in (0, 1))
         self._product(x, weight, bias_at=6)
 
     def blocked(self) -> None:
-        """Each column of the weight is packed in blocks, with the first number in the lowest bits."""
+        """Unfuse MatMulNBits, which packs each weight column in blocks, with the first number in the lowest bits."""
         rows, columns, block, bits = (
             attribute(self._node, key, 4) for key in ("K", "N", "block_size", "bits")
         )
@@ -175,7 +175,7 @@ class _Writer:
         self._finish(self._node.outputs[0], y if bias is None else self._add("Add", y, bias))
 
     def lookup(self) -> None:
-        """Rows of an integer table are dequantized after the lookup, perhaps each by a scale of its own."""
+        """Move the dequantization of looked-up rows, which may have a scale each, in front of the Gather."""
         table, indices = self._given(0, 2)
         readers = [node for node in self._node.outputs[0].consumers() if is_op(node, "DequantizeLinear")]
         if not readers or (scale := floats_of(readers[0].inputs[1])) is None or scale.size > 1:
@@ -187,7 +187,7 @@ class _Writer:
                 by_row = floats_of(gather.inputs[0])
                 if by_row is not None and by_row.size == len(by_row):
                     scale, results = scale * by_row.ravel(), [scaling.outputs[0]]
-        grid = self._constant(scale), optional_input(readers[0], 2)
-        rows = self._float("Gather", self._add("DequantizeLinear", table, *grid, axis=0), indices)
+        parameters = self._constant(scale), optional_input(readers[0], 2)
+        rows = self._float("Gather", self._add("DequantizeLinear", table, *parameters, axis=0), indices)
         for result in results:
             self._finish(result, rows)

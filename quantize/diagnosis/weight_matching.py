@@ -13,12 +13,12 @@ from rewrites.values import Array
 _CORNER = (slice(32), slice(32), slice(64), slice(9))
 # Tools keep the order of layers, roughly, so a large model needs no search among all.
 _MOST_CANDIDATES = 256
-# What each clue adds to the correlation of the weights. Either of them is enough alone.
+# A matching name or input adds this much to the correlation of the weights. Either is enough alone.
 _SAME_NAME, _SAME_INPUT, _ENOUGH = 0.6, 0.6, 0.45
 
 
 def same_name(quantized: ir.Node, original: ir.Node) -> bool:
-    """onnxruntime's quantizer adds a suffix to what it replaces."""
+    """Whether the names match, apart from the suffix that onnxruntime's quantizer adds."""
     return (quantized.name or "").removesuffix("_quant").removesuffix("_Q4") == original.name
 
 
@@ -27,7 +27,7 @@ def _kind(layer: FoldedLayer) -> tuple[object, ...]:
 
 
 def _unit_signs(corner: Array) -> Array:
-    """Rescaling a row or a column changes no sign, and neither does rounding."""
+    """Return the weights' signs as a unit vector. Neither rescaling channels nor rounding flips a sign."""
     signs = np.sign(np.nan_to_num(corner)).ravel()
     unit: Array = signs / (np.linalg.norm(signs) or 1)
     return unit
@@ -38,7 +38,7 @@ def _corner(layer: FoldedLayer) -> Array:
 
 
 class WeightMatcher:
-    """The float layers that no quantized layer was found to come from yet."""
+    """Matches quantized layers to float layers, each float layer at most once."""
 
     def __init__(self, layers: Iterable[FoldedLayer]) -> None:
         self._by_kind: dict[tuple[object, ...], dict[ir.Node, FoldedLayer]] = defaultdict(dict)
@@ -50,7 +50,7 @@ class WeightMatcher:
             self._signs[layer] = np.stack([_unit_signs(corner), _unit_signs(corner * gain)])
 
     def claim(self, quantized: FoldedLayer, readers: Collection[ir.Node]) -> FoldedLayer | None:
-        """`readers` are the float nodes that are known to read the same tensor as the quantized layer."""
+        """Take the best matching float layer, if any. `readers` are the float nodes known to read the same tensor."""
         waiting, signs = self._by_kind[_kind(quantized)], _unit_signs(_corner(quantized))
 
         def score(node: ir.Node) -> float:

@@ -14,31 +14,36 @@ from rewrites.values import attribute, input_of, is_op, name_of
 class ActivationWriter:
     def __init__(self, pairs: Pairs) -> None:
         self._pairs, self._op, self._conventions = pairs, pairs.op, pairs.target.conventions
-        # The per-tensor quantizer on whose grid each dequantized activation lies.
-        self._on_grid: dict[ir.Value, Quantizer] = {}
+        # This maps each dequantized activation to the per-tensor quantizer that produced its values.
+        self._quantizer_of: dict[ir.Value, Quantizer] = {}
 
     def write(self, quantizer: Quantizer) -> None:
-        grid = self._pairs.grids[quantizer]
+        parameters = self._pairs.parameters[quantizer]
         x, first, last = self._absorb_clamps(quantizer)
-        if self._pairs.target.shares_concat_grids and grid.axis is None and not quantizer.imported:
+        if self._pairs.target.shares_concat_grids and parameters.axis is None and not quantizer.imported:
             restored = self._round_before_concats(quantizer, x, first, last)
         else:
             restored = self._round(quantizer, x, first, last)
         replace_value(self._op, quantizer.y, restored)
-        if grid.axis is None:
-            self._on_grid[restored] = quantizer
+        if parameters.axis is None:
+            self._quantizer_of[restored] = quantizer
 
     def _absorb_clamps(self, quantizer: Quantizer) -> tuple[ir.Value, int, int]:
-        """Rounding never reorders numbers, so the Relu and Clip nodes before it can clamp its levels instead."""
-        grid, x = self._pairs.grids[quantizer], quantizer.x
-        first, last = grid.levels
-        absorbs = quantizer.imported or (not self._conventions.propagates_pairs and not grid.grid.is_float8)
-        while absorbs and grid.axis is None and only_reader(x) and (clamp := x.producer()):
+        """Fold the Relu and Clip nodes before the quantizer into its first and last level, as rounding is monotonic.
+
+        Returns the tensor to quantize and those two levels.
+        """
+        parameters, x = self._pairs.parameters[quantizer], quantizer.x
+        first, last = parameters.levels
+        absorbs = quantizer.imported or (
+            not self._conventions.propagates_pairs and not parameters.grid.is_float8
+        )
+        while absorbs and parameters.axis is None and only_reader(x) and (clamp := x.producer()):
             if (bounds := clamp_bounds(clamp)) is None:
                 break
-            first, last = (int(np.clip(grid.level_of(bound), first, last)) for bound in bounds)
+            first, last = (int(np.clip(parameters.level_of(bound), first, last)) for bound in bounds)
             x = input_of(clamp, 0)
-            # An import puts one Clip there. Any other is the file's own.
+            # The importer adds one Clip before a quantizer. Any earlier one belongs to the original file.
             absorbs = not quantizer.imported
         return x, first, last
 
@@ -52,22 +57,25 @@ class ActivationWriter:
         return x
 
     def _round(self, quantizer: Quantizer, x: ir.Value, first: int, last: int) -> ir.Value:
-        pairs, grid = self._pairs, self._pairs.grids[quantizer]
-        if grid.grid.is_float8 or (first, last) == (grid.dtype.min, grid.dtype.max):
+        pairs, parameters = self._pairs, self._pairs.parameters[quantizer]
+        if parameters.grid.is_float8 or (first, last) == (parameters.dtype.min, parameters.dtype.max):
             return pairs.round(quantizer, x)
         if self._conventions.propagates_pairs:
             return pairs.round(quantizer, self._clamp_floats(quantizer, x, first, last))
         # Here QuantizeLinear must follow the layer directly, or they would not fuse.
         if self._clamps_integers(quantizer):
             return pairs.dequantize(
-                quantizer, self._clamp_levels(quantizer, pairs.quantize(quantizer, x), first, last), grid.axis
+                quantizer,
+                self._clamp_levels(quantizer, pairs.quantize(quantizer, x), first, last),
+                parameters.axis,
             )
         return pairs.round(quantizer, self._clamp_floats(quantizer, pairs.round(quantizer, x), first, last))
 
     def _clamps_integers(self, quantizer: Quantizer) -> bool:
-        """onnxruntime has no Clip for 16 bits, and on x86 fuses int8 only where Q feeds DQ directly."""
+        """Whether to clip the levels. onnxruntime has no 16-bit Clip, and on x86 fuses int8 only if Q feeds DQ."""
         return (
-            self._conventions.computes_on_levels and self._pairs.grids[quantizer].dtype == ir.DataType.UINT8
+            self._conventions.computes_on_levels
+            and self._pairs.parameters[quantizer].dtype == ir.DataType.UINT8
         )
 
     def _clamp_levels(self, quantizer: Quantizer, levels: ir.Value, first: int, last: int) -> ir.Value:
@@ -75,19 +83,19 @@ class ActivationWriter:
         return self._op.Clip(levels, *ends)
 
     def _clamp_floats(self, quantizer: Quantizer, x: ir.Value, first: int, last: int) -> ir.Value:
-        op, grid, rank = self._op, self._pairs.grids[quantizer], len(quantizer.x.shape or (0,))
-        ends = [(end - grid.zero_point.astype(np.float32)) * grid.scale for end in (first, last)]
-        trailing = [1] * (0 if grid.axis is None else rank - 1 - grid.axis % rank)
+        op, parameters, rank = self._op, self._pairs.parameters[quantizer], len(quantizer.x.shape or (0,))
+        ends = [(end - parameters.zero_point.astype(np.float32)) * parameters.scale for end in (first, last)]
+        trailing = [1] * (0 if parameters.axis is None else rank - 1 - parameters.axis % rank)
         low, high = (
             op.initializer(f"{quantizer.x.name}/bound", np.reshape(end, (*np.shape(end), *trailing)))
             for end in ends
         )
-        return op.Clip(x, low, high) if grid.axis is None else op.Max(op.Min(x, high), low)
+        return op.Clip(x, low, high) if parameters.axis is None else op.Max(op.Min(x, high), low)
 
     def write_shared(self, node: ir.Node) -> None:
-        """A node between equal grids runs on the integers."""
+        """Quantize the node's outputs with its input's scale and zero point, so that it runs on the integers."""
         x = input_of(node, 0)
-        quantizer = self._on_grid.get(x) or self._pairs.tables.get(x)
+        quantizer = self._quantizer_of.get(x) or self._pairs.tables.get(x)
         if quantizer is None or (self._conventions.propagates_pairs and not quantizer.imported):
             return
         for y in node.outputs:
@@ -103,17 +111,17 @@ class ActivationWriter:
                 replace_uses(readers, restored)
                 if y.is_graph_output():
                     hand_over_output(self._op, y, restored)
-                self._on_grid[restored] = quantizer
+                self._quantizer_of[restored] = quantizer
 
     def _clamp_again(self, quantizer: Quantizer, x: ir.Value, bounds: tuple[float, float]) -> ir.Value:
-        """onnxruntime would run a Relu between pairs in float."""
-        grid, dequantize = self._pairs.grids[quantizer], x.producer()
+        """Clip the levels behind x, since onnxruntime would run a Relu between QDQ pairs in float."""
+        parameters, dequantize = self._pairs.parameters[quantizer], x.producer()
         assert dequantize is not None
-        levels = self._clamp_levels(quantizer, input_of(dequantize, 0), *map(grid.level_of, bounds))
+        levels = self._clamp_levels(quantizer, input_of(dequantize, 0), *map(parameters.level_of, bounds))
         return self._pairs.dequantize(quantizer, levels, None)
 
     def _pad_levels(self, quantizer: Quantizer, pad: ir.Node) -> ir.Value:
-        """It would run a Pad between pairs in float, too."""
+        """Pad the levels with the zero point, since onnxruntime would run a Pad between QDQ pairs in float."""
         dequantize = input_of(pad, 0).producer()
         assert dequantize is not None
         levels, _, zero_point = dequantize.inputs

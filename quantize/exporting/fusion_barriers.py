@@ -1,4 +1,4 @@
-"""Nodes that change no value, and hide a pattern from a runtime that would fuse it into something worse."""
+"""Fusion barriers: nodes that change no value, but keep a runtime from a fusion that is slower or wrong."""
 
 import numpy as np
 import onnx_ir as ir
@@ -19,7 +19,7 @@ def should_stay_float(node: ir.Node) -> bool:
 
 
 def keep_float(op: Builder, node: ir.Node) -> None:
-    """onnxruntime would itself quantize a float node between DQ and Q."""
+    """Put a barrier before a float node, which onnxruntime would otherwise quantize between DQ and Q."""
     x = input_of(node, 0)
     if is_op(origin_of(x), "DequantizeLinear"):
         with op.scope(f"{node.name}/keep_float"):
@@ -27,7 +27,7 @@ def keep_float(op: Builder, node: ir.Node) -> None:
 
 
 def products_at_risk(graph: ir.Graph) -> set[ir.Node]:
-    """Each Gemm, and each MatMul that onnxruntime could make one of. Ask while the shapes are known."""
+    """Return each Gemm, and each MatMul that onnxruntime could turn into one. Call while the shapes are known."""
     all_static = all(x.shape is not None and x.shape.is_static() for x in graph.inputs)
 
     def becomes_gemm(x: ir.Value) -> bool:
@@ -41,7 +41,7 @@ def products_at_risk(graph: ir.Graph) -> set[ir.Node]:
 
 
 def keep_integer(op: Builder, product: ir.Node) -> None:
-    """With a float result, a MatMul and an Add would become a float Gemm, and so would a Gemm and a Relu."""
+    """Put a barrier after a product with a float result. MatMul + Add and Gemm + Relu would fuse to a float Gemm."""
     y = product.outputs[0]
     reader = only_reader(y)
     if reader is None or not is_op(input_of(product, 1).producer(), "DequantizeLinear"):

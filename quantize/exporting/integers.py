@@ -1,4 +1,4 @@
-"""A quantizer's grid as QuantizeLinear and DequantizeLinear take it."""
+"""A quantizer's scale, zero point and levels, in the form that QuantizeLinear and DequantizeLinear take."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -40,10 +40,10 @@ class ExportParameters:
     axis: int | None
     low: Array
     high: Array
-    # Which of TensorFlow's two formulas the quantizer's kernel uses.
+    # Whether the quantizer's kernel multiplies by the inverse scale, as some of TensorFlow's do, or divides.
     multiplies: bool
     imported: Imported
-    # What is added to the grid's levels and zero point in the file.
+    # The file's levels and zero point exceed the grid's by this much.
     offset: int
 
     @classmethod
@@ -59,7 +59,7 @@ class ExportParameters:
         return cls(quantizer.grid, quantizer.axis, low, high, multiplies, imported, imported.offset)
 
     def as_uint8(self) -> Self:
-        """An int8 grid with the same values on unsigned levels."""
+        """Return int8 parameters shifted to uint8, which represent the same real values."""
         return replace(self, offset=self.offset + _INT8_TO_UINT8)
 
     @cached_property
@@ -89,13 +89,13 @@ class ExportParameters:
         return np.asarray(zero_point).astype(self.dtype.numpy())
 
     def level_of(self, number: float) -> int:
-        """Where QuantizeLinear puts the number, within the grid. The grid must be per tensor."""
+        """Return the level that QuantizeLinear gives the number, clamped to the grid. The scale must be per tensor."""
         with np.errstate(over="ignore"):
             level = np.rint(np.float32(number) / self.scale) + self.zero_point.astype(np.float32)
         return int(np.clip(level, *self.levels))
 
     def stored(self, weight: Array, packed: bool) -> Array:
-        """The weight's levels. If `packed`, in 4 bits where those hold them."""
+        """Return the weight's levels. If `packed`, they are stored in 4 bits where they fit."""
         nibble = ml_dtypes.int4 if self._is_signed else ml_dtypes.uint4
         levels = np.empty(
             weight.shape, nibble if packed and self.grid.num_bits <= _PACKED_BITS else self.dtype.numpy()
@@ -118,20 +118,23 @@ class ExportParameters:
 
 
 def _export_parameters(graph: ir.Graph, target: Target) -> dict[Quantizer, ExportParameters]:
-    """The planner limits its own weights to 7 bits. Any other operand that could saturate is stored as uint8."""
-    grids = {quantizer: ExportParameters.of(quantizer) for quantizer in quantizers_in(graph)}
+    """Return each quantizer's parameters.
+
+    The planner limits its own weights to 7 bits. Any other operand that could saturate is stored as uint8.
+    """
+    parameters = {quantizer: ExportParameters.of(quantizer) for quantizer in quantizers_in(graph)}
     if not target.saturates:
-        return grids
-    signed = {quantizer for quantizer, grid in grids.items() if grid.dtype == ir.DataType.INT8}
+        return parameters
+    signed = {quantizer for quantizer, each in parameters.items() if each.dtype == ir.DataType.INT8}
     unsafe = signed.intersection(_saturating_operands(graph, target))
     if any(quantizer.imported for quantizer in unsafe):
         # onnxruntime has no kernel for int8 inputs with uint8 weights.
         unsafe.update(quantizer for quantizer in signed if not quantizer.is_weight)
-    return grids | {quantizer: grids[quantizer].as_uint8() for quantizer in unsafe}
+    return parameters | {quantizer: parameters[quantizer].as_uint8() for quantizer in unsafe}
 
 
 def _saturating_operands(graph: ir.Graph, target: Target) -> Iterator[Quantizer]:
-    """The quantizers of second operands that can saturate if they are int8. Blocks have other kernels."""
+    """Yield the quantizers of second operands that can saturate as int8. Blocked weights use other kernels."""
     for layer in (node for node in graph.all_nodes() if is_op(node, *target.layers)):
         x, operand = (quantizer_behind(input_of(layer, index)) for index in (0, 1))
         if operand is not None and not operand.blocks:
@@ -145,17 +148,18 @@ class Pairs:
 
     def __init__(self, op: Builder, target: Target) -> None:
         self.op, self.target = op, target
-        self.grids = _export_parameters(op.graph, target)
-        # The quantizer of each dequantized weight that has one scale.
+        self.parameters = _export_parameters(op.graph, target)
+        # This maps each dequantized per-tensor weight to its quantizer.
         self.tables: dict[ir.Value, Quantizer] = {}
-        self._parameters: dict[Quantizer, tuple[ir.Value, ir.Value]] = {}
+        self._initializers: dict[Quantizer, tuple[ir.Value, ir.Value]] = {}
 
     def _scale_and_zero_point(self, quantizer: Quantizer) -> tuple[ir.Value, ir.Value]:
-        if quantizer not in self._parameters:
-            grid, name = self.grids[quantizer], quantizer.x.name
-            scale = self.op.initializer(f"{name}/scale", grid.scale)
-            self._parameters[quantizer] = scale, self.op.initializer(f"{name}/zero_point", grid.zero_point)
-        return self._parameters[quantizer]
+        if quantizer not in self._initializers:
+            parameters, name = self.parameters[quantizer], quantizer.x.name
+            scale = self.op.initializer(f"{name}/scale", parameters.scale)
+            zero_point = self.op.initializer(f"{name}/zero_point", parameters.zero_point)
+            self._initializers[quantizer] = scale, zero_point
+        return self._initializers[quantizer]
 
     def quantize(self, quantizer: Quantizer, x: ir.Value) -> ir.Value:
         return self.op.QuantizeLinear(x, *self._scale_and_zero_point(quantizer), axis=quantizer.axis)

@@ -31,7 +31,7 @@ from rewrites.values import constant_of, input_of, is_op, name_of, optional_inpu
 
 
 def to_qdq(model: ir.Model, target: Target, fused_at_load: bool) -> ir.Model:
-    """The export of an eval graph, which is spent. A file that is not `fused_at_load` is fused by us."""
+    """Export an eval graph, which must not be used afterwards. Unless `fused_at_load`, the caller fuses the pairs."""
     detach_bodies(model)
     model = with_opset(model, max(opset_for(quantizer, target) for quantizer in quantizers_in(model.graph)))
     graph = model.graph
@@ -42,7 +42,7 @@ def to_qdq(model: ir.Model, target: Target, fused_at_load: bool) -> ir.Model:
     unfolded += [quantizer.source for quantizer in quantizers_in(graph) if quantizer.blocks]
     fold_constants(model, set(map(name_of, unfolded)), keep_qdq=True)
     op, conventions = Builder(graph), target.conventions
-    # What another tool quantized keeps its form, except that its float layers must not get saturating weights.
+    # An imported model keeps its form, except that the runtime must not give its float layers saturating weights.
     is_ours = not any(quantizer.imported for quantizer in quantizers_in(graph))
     barriers = conventions.needs_fusion_barriers
     at_risk = products_at_risk(graph) if barriers and is_ours and fused_at_load else set()
@@ -68,7 +68,7 @@ def _write(pairs: Pairs, barriers: bool) -> None:
     for bias in list(rounded_biases(op.graph)):
         write_bias(pairs, bias)
     for node in list(op.graph):
-        if (quantizer := Quantizer(node)) in pairs.grids:
+        if (quantizer := Quantizer(node)) in pairs.parameters:
             with op.scope(name_of(quantizer.source)):
                 if constant_of(quantizer.source) is not None:
                     write_weight(pairs, quantizer)
@@ -81,7 +81,7 @@ def _write(pairs: Pairs, barriers: bool) -> None:
 
 
 def _spell_out_clamps_before_float8(op: Builder) -> None:
-    """There onnxruntime drops a Relu and refuses a Clip, also across a pool. It leaves Max and Min alone."""
+    """Write clamps before float8 as Max and Min. onnxruntime drops a Relu and refuses a Clip, also across a pool."""
     for node in list(op.graph):
         if is_op(node, "QuantizeLinear") and node.outputs[0].dtype == ir.DataType.FLOAT8E4M3FN:
             clamp = origin_of(input_of(node, 0))

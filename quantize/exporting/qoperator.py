@@ -70,7 +70,7 @@ class _Integers:
 
 
 def _alike(*tensors: _Integers | None) -> list[_Integers] | None:
-    """The tensors, if all are per tensor and of one type."""
+    """Return the tensors if all exist, are quantized per tensor and have the same type. Otherwise return None."""
     found = [each for each in tensors if each is not None and each.per_tensor]
     return found if len(found) == len(tensors) and len({each.dtype for each in found}) == 1 else None
 
@@ -82,7 +82,7 @@ def _attributes(node: ir.Node) -> dict[str, Any]:
 def _write(
     op: Builder, node: ir.Node, op_type: str, inputs: list[Any], y: _Integers | None, **extra: Any
 ) -> None:
-    """An operator of onnxruntime's in the node's place, under its name."""
+    """Replace the node with an operator of onnxruntime's domain, under the same name."""
     op.graph.opset_imports[ONNXRUNTIME_DOMAIN] = 1
     old = node.outputs[0] if y is None else y.levels
     new = ir.node(op_type, inputs, _attributes(node) | extra, domain=ONNXRUNTIME_DOMAIN)
@@ -91,10 +91,12 @@ def _write(
     _take_over(op, node, old, new.outputs[0])
 
 
-def _take_over(op: Builder, node: ir.Node, old: ir.Value, new: ir.Value, heir: ir.Node | None = None) -> None:
-    heir = heir or new.producer()
-    assert heir is not None
-    heir.name, node.name = node.name, op.names.fresh(f"{node.name}/float")
+def _take_over(
+    op: Builder, node: ir.Node, old: ir.Value, new: ir.Value, successor: ir.Node | None = None
+) -> None:
+    successor = successor or new.producer()
+    assert successor is not None
+    successor.name, node.name = node.name, op.names.fresh(f"{node.name}/float")
     if not old.is_graph_output():
         old.name, new.name = new.name, old.name
     replace_value(op, old, new)
@@ -134,11 +136,11 @@ def _gemm(op: Builder, node: ir.Node) -> None:
     if operands and attribute(node, "beta", 1.0) == attribute(node, "alpha", 1.0) == 1.0:
         x, weight, bias = operands
         both = _alike(x, _Integers.after(node.outputs[0]))
-        inputs = [
-            *x.operands,
-            *weight.operands,
-            *([bias, *both[1].scale_and_zero_point] if both else [bias] if bias else []),
-        ]
+        inputs: list[ir.Value | None] = [*x.operands, *weight.operands]
+        if both:
+            inputs += [bias, *both[1].scale_and_zero_point]
+        elif bias:
+            inputs.append(bias)
         _write(op, node, "QGemm", inputs, both[1] if both else None, beta=None)
 
 
@@ -190,17 +192,24 @@ def _move(op: Builder, node: ir.Node) -> None:
         replace_value(op, each.levels, y)
 
 
-_RULES: dict[str, Callable[[Builder, ir.Node], None]] = {"Conv": _conv, "Gemm": _gemm, "MatMul": _matmul}
+_Rule = Callable[[Builder, ir.Node], None]
+_RULES: dict[str, _Rule] = {"Conv": _conv, "Gemm": _gemm, "MatMul": _matmul}
 _RULES |= dict.fromkeys(
     ("Add", "Mul", "Concat", "LeakyRelu", "Sigmoid", "AveragePool", "GlobalAveragePool"), _elementwise
 )
+
+
+def _rule_for(node: ir.Node) -> _Rule | None:
+    if only_moves_values(node):
+        return _move
+    return None if node.domain else _RULES.get(node.op_type)
 
 
 def to_qoperator(model: ir.Model) -> None:
     """Convert a QDQ model in place."""
     op = Builder(model.graph)
     for node in list(model.graph):
-        if rule := _move if only_moves_values(node) else None if node.domain else _RULES.get(node.op_type):
+        if rule := _rule_for(node):
             with op.scope(node.name or ""):
                 rule(op, node)
     prune(model.graph)

@@ -20,7 +20,7 @@ _INTEGER_LAYERS = ("ConvInteger", "MatMulInteger", "MatMulNBits", "QGemm")
 
 @collector_paused()
 def export_in_place(model: ir.Model, format: ExportFormat = "qdq") -> ir.Model:
-    """The export of a graph, which is spent."""
+    """Return the export of a graph. The graph is modified in place and must not be used afterwards."""
     require_quantizers(model)
     target, quantizers = target_of(model.graph), list(quantizers_in(model.graph))
     widths = [quantizer.grid.num_bits for quantizer in quantizers if not quantizer.is_weight]

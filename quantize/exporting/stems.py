@@ -18,7 +18,7 @@ _LARGEST_WINDOW = 9
 
 
 def pad_stems(op: Builder) -> None:
-    """For a QDQ graph. The added weights are 0, so no result changes."""
+    """Pad the eligible convolutions of a QDQ graph. The added weights are 0, so no result changes."""
     for conv in [node for node in op.graph if is_op(node, "Conv") and attribute(node, "group", 1) == 1]:
         x, weight = (input_of(conv, index).producer() for index in (0, 1))
         if x is None or weight is None or not all(is_op(each, "DequantizeLinear") for each in (x, weight)):
@@ -41,7 +41,7 @@ def pad_stems(op: Builder) -> None:
 
 
 def _own_levels(dequantize: ir.Node) -> ir.Value | None:
-    """The signed levels of a weight that one layer alone reads."""
+    """Return the initializer that holds a weight's signed levels, if only one layer reads it."""
     levels = input_of(dequantize, 0)
     if levels.dtype != ir.DataType.INT8 or not only_reader(dequantize.outputs[0]):
         return None

@@ -25,13 +25,13 @@ def write_bias(pairs: Pairs, bias: RoundedBias) -> None:
 
 
 def _scale_in(pairs: Pairs, value: ir.Value) -> Array:
-    """A scale is a constant, a quantizer's output, or the product of two."""
+    """Evaluate a scale, which is a constant, a quantizer's output, or the product of two scales."""
     if (constant := constant_of(value)) is not None:
         return constant
     producer = value.producer()
     assert producer is not None
     if not is_op(producer, "Mul"):
-        return pairs.grids[Quantizer(producer)].scale
+        return pairs.parameters[Quantizer(producer)].scale
     product: Array = _scale_in(pairs, input_of(producer, 0)) * _scale_in(pairs, input_of(producer, 1))
     return product
 
@@ -39,13 +39,13 @@ def _scale_in(pairs: Pairs, value: ir.Value) -> Array:
 def write_weight(pairs: Pairs, quantizer: Quantizer) -> None:
     if (blocks := quantizer.blocks) is not None:
         return _write_blocks(pairs, quantizer, blocks)
-    op, grid, weight = pairs.op, pairs.grids[quantizer], constant_of(quantizer.x)
+    op, parameters, weight = pairs.op, pairs.parameters[quantizer], constant_of(quantizer.x)
     assert weight is not None
-    stored = grid.stored(weight, packed=pairs.target.packs_weights)
-    axis = None if grid.axis is None else grid.axis % stored.ndim
+    stored = parameters.stored(weight, packed=pairs.target.packs_weights)
+    axis = None if parameters.axis is None else parameters.axis % stored.ndim
     levels = op.initializer(f"{quantizer.x.name}/{stored.dtype.name}", stored)
     # The runtime folds this Cast at load and then fuses as usual; it has no fast kernels for 4 bits.
-    widened = levels if levels.dtype == grid.dtype else op.Cast(levels, to=grid.dtype)
+    widened = levels if levels.dtype == parameters.dtype else op.Cast(levels, to=parameters.dtype)
     for reader in quantizer.y.consumers() if pairs.target.conventions.computes_on_levels else ():
         if is_op(reader, "Transpose"):
             order = attribute(reader, "perm", list(range(stored.ndim))[::-1])
@@ -72,25 +72,25 @@ def _write_lookup(
     pairs: Pairs, quantizer: Quantizer, gather: ir.Node, table: ir.Value, axis: int | None
 ) -> None:
     """Dequantize the rows that are looked up, not the whole table."""
-    op, indices, grid = pairs.op, input_of(gather, 1), pairs.grids[quantizer]
+    op, indices, parameters = pairs.op, input_of(gather, 1), pairs.parameters[quantizer]
     if axis is None:
         _replace_anywhere(pairs, gather, pairs.dequantize(quantizer, op.Gather(table, indices), None))
-    elif axis == 0 and not grid.zero_point.any():
+    elif axis == 0 and not parameters.zero_point.any():
         # DequantizeLinear takes no scale that varies with the indices, so a Mul applies it.
         unit = op.initializer(f"{quantizer.x.name}/unit", np.float32(1))
-        zero = op.initializer(f"{quantizer.x.name}/zero", np.zeros((), grid.dtype.numpy()))
-        column = grid.scale.reshape(-1, *[1] * (array_of(quantizer.x).ndim - 1))
+        zero = op.initializer(f"{quantizer.x.name}/zero", np.zeros((), parameters.dtype.numpy()))
+        column = parameters.scale.reshape(-1, *[1] * (array_of(quantizer.x).ndim - 1))
         scales = op.Gather(op.initializer(f"{quantizer.x.name}/row_scale", column), indices)
         rows = op.DequantizeLinear(op.Gather(table, indices), unit, zero)
         _replace_anywhere(pairs, gather, op.Mul(rows, scales))
 
 
 def _write_blocks(pairs: Pairs, quantizer: Quantizer, blocks: Blocks) -> None:
-    """Without a Cast, as runtimes match this very pattern for their kernels with blocks."""
-    op, grid, name = pairs.op, pairs.grids[quantizer], blocks.weight.name
-    levels = blocks.matrix(grid.stored(blocks.rows(array_of(blocks.weight)), packed=True))
-    arrays = {levels.dtype.name: levels, "scale": blocks.table(grid.scale)}
-    arrays["zero_point"] = blocks.table(grid.zero_point).astype(levels.dtype)
+    """Write a weight with per-block scales. It gets no Cast, as runtimes match this exact pattern for their kernels."""
+    op, parameters, name = pairs.op, pairs.parameters[quantizer], blocks.weight.name
+    levels = blocks.matrix(parameters.stored(blocks.rows(array_of(blocks.weight)), packed=True))
+    arrays = {levels.dtype.name: levels, "scale": blocks.table(parameters.scale)}
+    arrays["zero_point"] = blocks.table(parameters.zero_point).astype(levels.dtype)
     axis, uses = 1 - blocks.channel_axis, tuple(blocks.joined.uses())
     # onnxruntime has such a kernel for Gemm only without a transpose.
     if all(is_op(node, "Gemm") and index == 1 and attribute(node, "transB") for node, index in uses):

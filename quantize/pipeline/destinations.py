@@ -24,7 +24,7 @@ class Destinations:
     _outputs: list[_Output] = field(default_factory=list)
 
     def reads(self, *sources: object) -> None:
-        """Sources that are not paths are ignored."""
+        """Register input files. Sources that are not paths are ignored."""
         self._inputs += [Path(each) for each in sources if isinstance(each, str | os.PathLike)]
 
     def writes(
@@ -38,7 +38,7 @@ class Destinations:
             self._outputs.append(_Output(what, setting or f"the {what}", Path(path), suffix))
 
     def writes_model(self, path: Path, external_data: bool) -> None:
-        """A large model gets a data file without being asked, and would replace one that is there."""
+        """Register a model, and any existing data file beside it, which a large model would replace unasked."""
         self.writes("output", path, "-o")
         if not path.is_dir() and (external_data or data_file_of(path).is_file()):
             self.writes("output", data_file_of(path), "-o")

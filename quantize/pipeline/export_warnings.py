@@ -1,4 +1,4 @@
-"""Warns of an export that is far from float or slower than it. Only then does anything look at its layers."""
+"""Warns of an export that is far from float or slower than it. Its layers are analysed only in those cases."""
 
 import logging
 import time
@@ -20,9 +20,9 @@ from rewrites.loading import ModelSource
 SAFE_EXPORT = "to run here, quantize the float model for ort-cpu"
 
 _POOR_SQNR_DB = 6
-# Enough to tell the worst layers, at a fifth of what `compare` spends.
+# This budget, a fifth of that of `compare`, is enough to find the worst layers.
 _MULTIPLICATIONS = 3e11
-# A file is slower if it takes this many times as long, and this much more, for a batch of about that time.
+# An export is slower if it exceeds float by this ratio and this many ms, on a batch of about this many seconds.
 _SLOWER, _LEAST_LOSS_MS, _BATCH_SECONDS = 1.2, 1.0, 0.02
 _LARGEST_BATCH = 64
 _processor_time = time.thread_time
@@ -40,7 +40,7 @@ class FloatReference:
     threads: int = 0
 
     def some(self, most: int, fewest: int, size_in_bytes: float) -> list[int]:
-        """The indices of that many samples, or of fewer if they are large."""
+        """Return the indices of `most` samples, or of as few as `fewest` if they would exceed the size."""
         size = sum(array.nbytes for array in next(self.samples.batches([0], 1)).inputs.values())
         return spread_sample(
             len(self.samples), max(min(most, int(size_in_bytes / max(size, 1))), fewest), self.seed
@@ -71,7 +71,7 @@ def _blame(found: Diagnosis) -> str:
 
 
 def warn_if_slow(path: Path, reference: FloatReference, hint: SampleOutputs) -> None:
-    """For a float model that is a file. Both get one thread, whose processor time other programs disturb least."""
+    """Warn if the export is slower than the float file. Both get one thread, whose CPU time is least disturbed."""
     original, samples = reference.original, reference.samples
     assert isinstance(original, Path)
     size = min(max(int(_BATCH_SECONDS / hint.seconds), 1), _LARGEST_BATCH, len(samples))
@@ -86,7 +86,7 @@ def warn_if_slow(path: Path, reference: FloatReference, hint: SampleOutputs) -> 
             if turn and not slower:
                 return
         layers, lack_kernels = slow_layers(QuantizedFile(path), batch)
-    except QuantizeError:  # The export is fine; it is the float model that has no default session.
+    except QuantizeError:  # The export is fine, but onnxruntime cannot open the float model.
         return
     cause = f"its slowest layers are {quoted(layers[:3])}; it is smaller, but integers gain it no time here"
     if lack_kernels:

@@ -43,15 +43,15 @@ from rewrites.values import required_inputs
 
 logger = logging.getLogger("onnx_qat")
 
-# How much of the data is compared with a checkpoint's, and among ranks.
+# At most this many bytes of the data are compared with a checkpoint's, and among ranks.
 _BYTES_TO_RESUME, _BYTES_TO_AGREE = 1 << 30, 1 << 24
-# A longer one is saved at once. A shorter one waits for the checkpoint of the first step.
+# A longer calibration is saved at once. A shorter one waits for the checkpoint of the first step.
 LONG_CALIBRATION_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
 class _Start:
-    """What the steps begin from, beside the calibrated model."""
+    """What training starts from, apart from the calibrated model."""
 
     options: TrainOptions
     writer: CheckpointWriter | None
@@ -85,7 +85,7 @@ class Job:
         if rewriting is not None:
             assert training is not None
             self.files.reads(rewriting.plan)
-            # The digest reads every weight, and only checkpoints and other ranks ask for it.
+            # The digest reads every weight, and only checkpoints and other ranks need it.
             if training.checkpoint is not None or ranks.size > 1:
                 self._origin = {"model": model_digest(model)} | settings_of(rewriting)
             model = rewrite(model, rewriting, completes_imports=training.teacher is None)
@@ -98,7 +98,7 @@ class Job:
         self._backend = CpuBackend(ranks.threads(threads))
 
     def labels_fit(self, label_output: str | None) -> bool:
-        """Whether any labels are classes of an output. A loss graph may take others."""
+        """Whether the labels, if there are any, are classes of an output. A loss graph may take other labels."""
         try:
             check_labels(self.model, self.validation or self.samples, label_output, self._backend)
         except QuantizeError:
@@ -117,7 +117,7 @@ class Job:
         source = self.source(options.calibration_samples, options.seed)
         report = calibrate_in_place(self.model, options, source)
         if self._ranks.size > 1:
-            # They worked from the same sums, but another processor may have rounded differently since.
+            # All ranks used the same sums, but another processor may have rounded differently since.
             packed, report = self._ranks.broadcast((PackedModel.of(self.model), report))
             self.model = packed.unpack()
         self.calibration = report
@@ -142,7 +142,7 @@ class Job:
         return report
 
     def start_training(self, options: TrainOptions) -> Loop:
-        """As `train`, but the steps are the caller's to take."""
+        """Prepare as `train` does, and return the loop for the caller to step through."""
         check_count("the number of steps", options.steps, 1)
         return self._loop(self._start(options, None), Signals(options.checkpoint is not None))
 
@@ -172,7 +172,7 @@ class Job:
         return _Start(options, writer, None if found is None else found.training)
 
     def _opened(self, options: TrainOptions) -> TrainOptions:
-        """With models in place of their paths."""
+        """Open the validation data, and return the options with loaded models in place of their paths."""
 
         def opened(source: ModelSource | None) -> ir.Model | None:
             if source is None:
@@ -188,7 +188,7 @@ class Job:
         return replace(options, teacher=opened(options.teacher), loss_graph=opened(options.loss_graph))
 
     def _with_loss_for_import(self, options: TrainOptions) -> TrainOptions:
-        """A QDQ model's own weights would only teach it to stay as it is."""
+        """Default to the labels for a QDQ model, since distilling from its own weights would only keep it as it is."""
         undecided = options.loss is None and options.teacher is None and options.loss_graph is None
         if undecided and self.samples.labelled and any(q.imported for q in quantizers_in(self.model.graph)):
             return replace(options, loss="cross-entropy")
@@ -221,7 +221,7 @@ class Job:
     def _fingerprint(
         self, calibration: CalibrateOptions | None, training: TrainOptions | None, data_bytes: int
     ) -> Fingerprint:
-        """Ask before the model changes."""
+        """Return what the run's result depends on. Call before calibration modifies the model."""
         fingerprint = (self._origin or {"model": model_digest(self.model)}).copy()
         for name, samples in (("data", self.samples), ("validation data", self.validation)):
             if samples is not None:

@@ -12,7 +12,7 @@ _START = b'{"step": '
 
 
 def check_log(path: Path) -> None:
-    """A log replaces an earlier one, but no other file."""
+    """Refuse a path that holds anything but an earlier log."""
     with _explained(path), contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         if not _START.startswith(file.read(len(_START))):
             raise QuantizeError(f"'{path}' exists and is not a training log; choose another name for the log")
@@ -20,7 +20,7 @@ def check_log(path: Path) -> None:
 
 class Log:
     def __init__(self, path: Path, resumed_from: int) -> None:
-        """Keeps the lines up to that step. A run that was killed had written some beyond its checkpoint."""
+        """Keep the lines up to step `resumed_from`, since a killed run may have logged beyond its checkpoint."""
         self._path = path
         with _explained(path), path.open("a+b") as file:
             file.seek(0)

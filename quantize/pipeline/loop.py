@@ -22,7 +22,7 @@ logger = logging.getLogger("onnx_qat")
 
 
 class Loop:
-    """Only the leader has a `writer`."""
+    """The training loop. Only rank 0 has a `writer`."""
 
     def __init__(
         self, run: Run, writer: CheckpointWriter | None, signals: Signals, ranks: Ranks, progress: Progress
@@ -61,7 +61,7 @@ class Loop:
         if self._log is not None:
             self._log.write(asdict(result))
         self._progress.advance(1, f"loss {result.loss:.4g}")
-        # Only True stops, so that a callback may end in any call, such as a file's `write`.
+        # Only True stops training, so that a callback may return the result of any call, such as a file's `write`.
         answers = [callback(result) for callback in self.run.options.callbacks]
         stops = any(answer is True or answer is np.True_ for answer in answers)
         all_stops, signals = zip(*self._ranks.gather((stops, self._signals.pending)), strict=True)
@@ -73,7 +73,7 @@ class Loop:
                     "saved step %d; the same command goes on from '%s'", result.step, self._writer.path
                 )
         if signal:
-            # The first rank to die would take the leader with it, so all wait for the checkpoint.
+            # The launcher kills rank 0 as soon as any rank exits, so all wait for the checkpoint.
             self._ranks.gather(None)
             self._signals.deliver(signal)
 
@@ -90,7 +90,7 @@ class Loop:
 
     @contextlib.contextmanager
     def _guarding_state(self) -> Iterator[None]:
-        """Kernels update variables in place, so a step that fails leaves some old and some new."""
+        """Mark the state as lost if the step raises. Kernels update in place, so some variables would be stale."""
         self.require_whole_state()
         self._step_failed = True
         yield

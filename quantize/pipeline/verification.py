@@ -1,4 +1,4 @@
-"""Holds an export to its simulation, the eval graph."""
+"""Verifies an export against its simulation, the eval graph."""
 
 import logging
 import math
@@ -35,8 +35,9 @@ from rewrites.errors import QuantizeError, quoted
 from rewrites.program import SessionSettings
 from rewrites.values import Array, is_float
 
-# One flipped rounding changes all that follow, so two faithful runs can differ by twice the noise that each has
-# against float. A mismatch is well beyond that, and above a share of the signal: one to warn at, one to refuse at.
+# One flipped rounding changes all that follow, so two correct runs can differ by twice the noise that each has
+# against float. A mismatch exceeds that noise by this factor, and also a share of the signal: the first share
+# gives a warning, and the second an error.
 _MISMATCH_FACTOR, _NOTABLE_SHARE, _GROSS_SHARE = 5, 1e-3, 1e-2
 
 logger = logging.getLogger("onnx_qat")
@@ -64,10 +65,10 @@ class Verification:
         self.sample_outputs = SampleOutputs()
 
     def simulate(self, graph: ir.Model) -> None:
-        """Call before the export. The graph becomes its eval graph, in place."""
+        """Record the eval graph's outputs. Call before the export. The graph is modified in place to its eval graph."""
         make_eval_graph(graph, target_of(graph.graph).narrowest_range)
         self._simulated = self._run(graph.clone())
-        # An original that rounds as the graph does would not show how much noise the rounding makes.
+        # An imported original rounds as the graph does, so the usual noise is measured against an unrounded copy.
         if any(quantizer.imported for quantizer in quantizers_in(graph.graph)):
             self._unrounded = self._run(float_model(graph, original=False))
 

@@ -64,7 +64,7 @@ def export_checked(
     file: ModelFile | None = None,
     measurement: Measurement | None = None,
 ) -> Export:
-    """Export a graph, which is unusable afterwards, and check the result as docs/exporting.md says.
+    """Export a graph, which must not be used afterwards, and check the result as docs/exporting.md says.
 
     Without a `file` nothing is replaced, and the caller may have a runtime that knows more operators. So a
     model that fails the checker or does not load is then returned with a warning.
@@ -95,7 +95,7 @@ def export_checked(
 
 @contextlib.contextmanager
 def _place_for(file: ModelFile | None) -> Iterator[ModelFile]:
-    """The file, or else a temporary one, for which an invalid model is only a warning."""
+    """Yield the file, or else a temporary one, for which an invalid model is only a warning."""
     if file is not None:
         yield file
         return
@@ -116,9 +116,9 @@ def _run_checker(path: Path) -> None:
 
 
 def _free_float_weights(graph: ir.Model, exported: ir.Model) -> None:
-    """The comparison is about to load them again."""
+    """Free the graph's float weights, since the comparison is about to load them again."""
     if exported.graph is not graph.graph:
         for value in graph.graph.initializers.values():
             value.const_value = None
-    # They sit in reference cycles.
+    # The weights sit in reference cycles.
     gc.collect()

@@ -18,7 +18,7 @@ _Scale = Callable[[float], float]
 
 
 def text(name: str) -> str:
-    """A name from a model, as text in an element or in an attribute."""
+    """Escape a name from a model, for use in an element or in an attribute."""
     return escape("".join(each if each.isprintable() else "?" for each in name))
 
 
@@ -27,7 +27,7 @@ def _scale(low: float, high: float, start: float, end: float) -> _Scale:
 
 
 def _ticks(low: float, high: float, most: int = 5) -> list[float]:
-    """Round numbers that enclose the range."""
+    """Return round numbers that enclose the range."""
     rough = (high - low or abs(high) or 1) / (most - 1)
     unit = 10.0 ** math.floor(math.log10(rough))
     step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
@@ -54,7 +54,7 @@ def _svg(width: int, height: int, label: str, body: str) -> str:
 
 
 def network_chart(layers: list[LayerFindings], culprits: set[str], width: int) -> str:
-    """Above, the SQNR after each layer. Below, each layer's share of the damage. A column links to its row."""
+    """Draw the SQNR after each layer, and below it each layer's share of the damage. A column links to its row."""
     x = _scale(-0.5, len(layers) - 0.5, _LEFT, width - _RIGHT)
     known = {n: min(each.sqnr_db, _HIGHEST_DB) for n, each in enumerate(layers) if each.sqnr_db is not None}
     upper = _ticks(min(known.values(), default=0), max(known.values(), default=0))
@@ -105,7 +105,7 @@ def training_chart(history: History, width: int) -> str:
 
 
 def histogram_chart(histogram: LevelHistogram) -> str:
-    """Counts are drawn by their logarithm, as the rare values are those that decide a range."""
+    """Draw the counts on a log scale, as the rare values are those that decide a range."""
     width, height = 168, 36
     x = _scale(*histogram.span, 0, width)
     heights = np.log1p(histogram.counts) / (np.log1p(histogram.counts.max()) or 1) * (height - 2)

@@ -18,7 +18,9 @@ _MOST_ROWS, _ROWS_WHEN_CUT = 40, 20
 
 
 def decibels(value: float | None) -> str:
-    return "-" if value is None else "exact" if value >= 150 else f"{value:.1f} dB"
+    if value is None:
+        return "-"
+    return "exact" if value >= 150 else f"{value:.1f} dB"
 
 
 def percent(share: float | None, digits: int = 1) -> str:
@@ -96,7 +98,7 @@ def _table(found: Diagnosis) -> list[str]:
 
 
 def _cells(each: LayerFindings) -> tuple[str, ...]:
-    """The name comes last, as it may be of any length."""
+    """Return the layer's row. The name comes last, as it may be of any length."""
     figures = (
         decibels(each.sqnr_db),
         percent(each.clipped, 2),

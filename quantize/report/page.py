@@ -13,7 +13,7 @@ from quantize.report.summary import Summary
 from rewrites.errors import quoted
 
 _WIDTH, _TRAINING_WIDTH = 1160, 340
-# Each column's heading, and whether its worst layers have the largest numbers. None for one that holds no number.
+# This maps each heading to whether the worst layers have the largest numbers, or to None if it has no numbers.
 _COLUMNS = {"#": False, "Layer": None, "Runs in": None, "SQNR": False, "Clipped": True, "Alone": False}
 _COLUMNS |= {"Damage": True, "Tensors and their grids": None}
 _LEGEND = """<p class="note"><b>SQNR</b> includes the errors of earlier layers. <b>Alone</b> is the SQNR at the output
@@ -123,7 +123,12 @@ def _number(value: float | None, shown: str) -> str:
 
 
 def _row(number: int, layer: LayerFindings, is_culprit: bool) -> str:
-    about = " · ".join([layer.op_type, *[layer.widths] * bool(layer.tensors), *["rescaled"] * layer.rescaled])
+    notes = [layer.op_type]
+    if layer.tensors:
+        notes.append(layer.widths)
+    if layer.rescaled:
+        notes.append("rescaled")
+    about = " · ".join(notes)
     name = text(layer.name).replace("/", "/<wbr>")
     meter = f'<i class="meter"><i style="width:{layer.damage_share or 0:.1%}"></i></i>'
     cells = (
@@ -137,15 +142,17 @@ def _row(number: int, layer: LayerFindings, is_culprit: bool) -> str:
         _number(layer.damage_share, percent(layer.damage_share) + meter),
         f'<td class="tensors"><div>{"".join(map(_tensor, layer.tensors))}</div></td>',
     )
-    return f'<tr id="layer-{number}" class="{"culprit" * is_culprit}">{"".join(cells)}</tr>'
+    row_class = "culprit" if is_culprit else ""
+    return f'<tr id="layer-{number}" class="{row_class}">{"".join(cells)}</tr>'
 
 
 def _tensor(histogram: LevelHistogram) -> str:
     kind = "float8" if histogram.is_float8 else f"{histogram.bits}-bit"
     role = "weight" if histogram.is_weight else "activation"
+    caption = f"{kind} weight" if histogram.is_weight else kind
     ends = "" if histogram.ends is None else ", {:.3g} to {:.3g}".format(*histogram.ends)
     tip = f"{text(histogram.tensor)}: {percent(histogram.clipped, 2)} clipped"
     return (
         f'<figure class="{role}" title="{tip}">{histogram_chart(histogram)}'
-        f"<figcaption>{kind}{' weight' * histogram.is_weight}{ends}</figcaption></figure>"
+        f"<figcaption>{caption}{ends}</figcaption></figure>"
     )

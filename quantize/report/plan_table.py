@@ -16,7 +16,7 @@ class PlanRow:
     tensor: str
     # "weight", "activation" or "bias".
     role: str
-    # Where its range comes from: "own", "fixed", "shared" or "derived".
+    # Where its scale and zero point come from: "own", "fixed", "shared" or "derived".
     grid: str
     bits: int
     symmetric: bool
@@ -26,7 +26,7 @@ class PlanRow:
 
 
 def plan_rows(plan: Plan) -> list[PlanRow]:
-    """In the order of the graph."""
+    """Return a row for each quantized tensor, in graph order."""
     position = {node: index for index, node in enumerate(plan.graph.all_nodes())}
     rows = []
     for x, placement in plan.placements.items():

@@ -1,4 +1,4 @@
-"""What the commands have to say, as data that prints as text or as JSON."""
+"""The summary of a command, as data that prints as text or as JSON."""
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field, replace
@@ -29,15 +29,15 @@ class Summary:
     calibration: CalibrationReport | None = None
     training: TrainReport | None = None
     comparison: Comparison | None = None
-    # Whether the comparison's samples were kept out of training, were used by it, or were given for comparing.
+    # "held-out" if the comparison's samples were kept out of training, and otherwise "given".
     measured_on: str | None = None
-    # Whether what the keys call float is a model that came quantized.
+    # Whether the input was a QDQ model, which then takes the place of float in the other fields.
     quantized_input: bool | None = None
     left_float: dict[str, str] = field(default_factory=dict)
     plan: list[PlanRow] | None = None
     ranks: int = 1
     findings: Findings | None = None
-    # The process ends with this, once the summary is printed.
+    # The process exits with this status once the summary is printed.
     exit_status: int = 0
 
     def as_json(self) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class Summary:
         return known | calibration | training | comparison | findings
 
     def as_lines(self) -> list[tuple[str, str]]:
-        """Pairs of a heading and a text."""
+        """Return the summary as pairs of a heading and a text."""
         lines, reference = [], "the input" if self.quantized_input else "float"
         if self.output is not None:
             lines.append(("Wrote", self.output))

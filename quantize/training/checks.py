@@ -1,4 +1,4 @@
-"""Refuses what training could not use, before calibration has taken its time."""
+"""Rejects settings and data that training could not use, before the slow calibration starts."""
 
 import onnx_ir as ir
 
@@ -47,7 +47,7 @@ def check_training(
 
 
 def _some_of(samples: Samples) -> Batch:
-    """More than one, which shows a batch size that is fixed where it should not be."""
+    """Return a batch of three samples, which exposes a batch size that is wrongly fixed."""
     return next(samples.batches([0, 0, 0], 3))
 
 

@@ -54,7 +54,9 @@ class CustomObjective:
         self.teacher = None
         if self._teacher_heads:
             self.teacher = Teacher(model, self._teacher_heads, backend, options.teacher, marks_padding=False)
-        self._fed = [_TEACHER + head.name for head in self._teacher_heads] + [LABELS] * self._reads_labels
+        self._fed = [_TEACHER + head.name for head in self._teacher_heads]
+        if self._reads_labels:
+            self._fed.append(LABELS)
 
     def check(self, samples: Samples) -> None:
         if self._reads_labels and not samples.labelled:
@@ -69,7 +71,7 @@ class CustomObjective:
 
     def _as_declared(self, name: str, array: Array) -> Array:
         dtype, shape = self._inputs[name].dtype, self._inputs[name].shape
-        # The data has a single label per sample as a vector, even if it came as a column.
+        # The data holds one label per sample as a vector, even if the labels came as a column.
         if name == LABELS and array.ndim == 1 and shape is not None and len(shape) == 2:
             array = array[:, None]
         return array if dtype is None else array.astype(dtype.numpy(), copy=False)
@@ -82,7 +84,7 @@ class CustomObjective:
         for value in [value for value in loss.inputs if value.is_initializer()]:
             loss.inputs.remove(value)
         prune(loss)
-        # Only ranks are kept: the sizes that it declares are those of the batch it was exported with.
+        # Only the ranks are kept, since the declared sizes are those of the batch that the loss was exported with.
         for value in (*loss.inputs, *(value for node in loss.all_nodes() for value in node.outputs)):
             value.shape = None if value.shape is None else ir.Shape([None] * len(value.shape))
         declared = {name_of(value): value for value in loss.inputs}

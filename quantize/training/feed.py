@@ -20,7 +20,7 @@ class SampleFeed:
     ) -> None:
         self.samples, self.split = samples, split
         self._validation, self._ranks, self._batch_size = validation, ranks, options.batch_size
-        # How many samples go through the model at once, unless it fixes that.
+        # This many samples go through the model at once, unless the model fixes its batch size.
         self._part_size = options.micro_batch_size or options.batch_size
         self._unit = len(next(samples.batches([0], 1)).places)
         self._order = split.batches(options.batch_size)
@@ -34,7 +34,7 @@ class SampleFeed:
         return len(self.split.validation)
 
     def probes(self) -> list[Batch]:
-        """The same few samples on every rank."""
+        """Return a few training samples, the same on every rank."""
         return list(self._in_parts(self.samples, self.split.training[:_PROBE_SAMPLES].tolist()))
 
     def skip(self, steps: int) -> None:
@@ -45,14 +45,14 @@ class SampleFeed:
         return self._parts(next(self.split.batches(self._batch_size)))
 
     def next_batch(self) -> list[Batch]:
-        """This rank's share of the next batch, in parts."""
+        """Return this rank's share of the next batch, split into micro-batches."""
         return self._parts(next(self._order))
 
     def _parts(self, indices: list[int]) -> list[Batch]:
         return list(self.samples.batches(self._ranks.share_of(indices, self._unit), self._part_size))
 
     def in_place_of_next_batch(self, batch: Samples) -> list[Batch]:
-        """A caller's own batch. Its rows have no places, so the teacher does not cache them."""
+        """Skip the next batch, and split the caller's instead. Its rows get no places, so the teacher caches none."""
         self.skip(1)
         return [replace(part, places=()) for part in batch.batches(range(len(batch)), self._part_size)]
 
@@ -60,12 +60,12 @@ class SampleFeed:
         own = list(self._ranks.share_of(self.split.validation, self._unit))
         if self._validation is None:
             return self._in_parts(self.samples, own)
-        # Negative tables keep them apart from the training samples in the teacher's cache.
+        # Negative table numbers keep these samples apart from the training samples in the teacher's cache.
         return (
             replace(batch, places=tuple((~table, row) for table, row in batch.places))
             for batch in self._in_parts(self._validation, own)
         )
 
     def _in_parts(self, samples: Samples, indices: list[int]) -> Iterator[Batch]:
-        """None is larger than those that a rank trains on."""
+        """Yield the samples in batches no larger than those that a rank trains on."""
         return samples.batches(indices, min(self._part_size, math.ceil(self._batch_size / self._ranks.size)))

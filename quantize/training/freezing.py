@@ -15,7 +15,7 @@ from rewrites.values import name_of, required_inputs
 
 
 def frozen_variables(model: ir.Model, patterns: Sequence[str]) -> set[str]:
-    """The matching parameters and those of matching nodes, with the ranges of these and of the nodes' outputs."""
+    """Return the matching parameters and those of matching nodes, plus their ranges and those of the nodes' outputs."""
     if not patterns:
         return set()
     graph = float_model(model, original=False).graph
@@ -42,13 +42,13 @@ def frozen_variables(model: ir.Model, patterns: Sequence[str]) -> set[str]:
 
 
 def _with_bias_additions(nodes: list[ir.Node]) -> list[ir.Node]:
-    """The bias of a MatMul is in the Add after it."""
+    """Return the nodes plus each Add that holds the bias of one of them, as after a MatMul."""
     readers = (reader for node in nodes for reader in node.outputs[0].consumers())
     return nodes + [reader for reader in readers if added_bias(reader) is not None]
 
 
 def _sources_of_constants(graph: ir.Graph) -> dict[str, set[str]]:
-    """For each value that depends on no input, such as a transposed weight, the initializers behind it."""
+    """Map each value that depends on no input, such as a transposed weight, to the initializers behind it."""
     sources = {name: {name} for name in graph.initializers}
     varying = set(required_inputs(graph))
     for node in graph:

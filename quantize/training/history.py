@@ -21,13 +21,13 @@ class History:
 
 
 def remember_training(model: ir.Model, report: TrainReport) -> None:
-    """Note the latest training in its graph."""
+    """Record the latest training run in the model's metadata."""
     history = History(report.loss, report.losses, report.held_out, report.best_step)
     model.metadata_props[_KEY] = json.dumps(asdict(history))
 
 
 def recall_training(model: ir.Model) -> History | None:
-    """None also if the note is damaged, as nothing depends on it."""
+    """Return the recorded history. None if it is missing or damaged, as nothing depends on it."""
     try:
         noted = json.loads(model.metadata_props[_KEY])
         losses = dict(sorted((int(step), float(loss)) for step, loss in noted["losses"].items()))

@@ -1,4 +1,4 @@
-"""The loss: what the float model and the labels want from each output, and the nodes that measure it."""
+"""The built-in losses: the targets from the teacher and the labels, and the nodes that compute the loss."""
 
 import copy
 from dataclasses import replace
@@ -20,7 +20,7 @@ from rewrites.layers import MASK_MAGNITUDE
 from rewrites.values import Array, find_values, name_of
 
 _TINY = float(np.finfo(np.float32).tiny)
-# Beside distillation. The labels' gradient is far noisier than the teacher's, and at full weight drowns it.
+# The label loss has this weight beside distillation. Its gradient is far noisier, and at full weight dominates.
 _LABEL_WEIGHT = 0.1
 
 
@@ -31,11 +31,11 @@ class TrainingObjective(Objective, Protocol):
     def teacher(self) -> Teacher | None: ...
 
     def check(self, samples: Samples) -> None:
-        """Refuse further samples whose labels will not do."""
+        """Raise if the labels of these additional samples do not suit the loss."""
 
 
 class BuiltInObjective:
-    """One of the built-in losses. Beside a loss graph it distills."""
+    """One of the built-in losses. If the options have a loss graph, this one is plain distillation."""
 
     def __init__(
         self, model: ir.Model, samples: Samples, probes: list[Batch], options: TrainOptions, backend: Backend
@@ -64,7 +64,7 @@ class BuiltInObjective:
             self._labelled = index, layout
 
     def as_squared_error(self) -> Self:
-        """The objective that measures noise against signal, whatever the outputs mean."""
+        """Return a copy that measures each output's squared error relative to its variance, ignoring activations."""
         plain = copy.copy(self)
         plain.kind, plain._labelled = "distill", None
         plain._heads = [Head(head.name, head.scores, head.scores) for head in self._heads]
@@ -96,7 +96,7 @@ class BuiltInObjective:
         return targets
 
     def weights(self, batch: Batch) -> Array:
-        """Its samples, less the share of them that is padding or has no label."""
+        """Return each loss term's weight: the number of samples, less the share that is padding or unlabelled."""
         shares = []
         if self.kind != "cross-entropy":
             real = self._roles.real_tokens(batch.inputs)
@@ -159,5 +159,5 @@ def _p_log_p(op: Builder, p: ir.Value) -> ir.Value:
 
 
 def mean_of(op: Builder, x: ir.Value) -> ir.Value:
-    """0 for an empty tensor."""
+    """Return the mean of x, or 0 if x is empty."""
     return op.Div(op.reduce("ReduceSum", x), op.Max(op.cast(op.Size(x), like=x), 1.0))

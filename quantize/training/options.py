@@ -29,8 +29,8 @@ class StepResult:
 
     Attributes:
         step: Its number. The first is 1.
-        loss: That of its batch, from before the update.
-        validation_loss: That of the held-out samples after the update, if this step was validated.
+        loss: The loss of its batch, before the update.
+        validation_loss: The loss on the held-out samples after the update, if this step was validated.
         seconds: How long it took, with any validation.
     """
 
@@ -56,7 +56,7 @@ class TrainOptions:
     label_output: Annotated[
         str | None, Flag("data", "the output that labels belong to (the first)", "NAME")
     ] = None
-    # It shares the flag of calibration's seed.
+    # The command sets this from the same flag as calibration's seed.
     seed: int = 0
     _: KW_ONLY
     micro_batch_size: Annotated[int | None, _flag("accumulate gradients, N samples at a time")] = None
@@ -74,7 +74,7 @@ class TrainOptions:
     validation_data: Annotated[Data | None, _long_run("picks the best state (a tenth of --data)", "DATA")] = (
         field(default=None, compare=False)
     )
-    # These have no bearing on what a step does.
+    # The remaining fields do not affect the result of a step.
     checkpoint: Annotated[_File | None, _long_run("keep the state here; the same command resumes")] = field(
         default=None, compare=False
     )
@@ -84,7 +84,7 @@ class TrainOptions:
     callbacks: Sequence[Callback] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
-        # NumPy's numbers would carry their types into the step's graph.
+        # NumPy scalars would carry their dtypes into the step's graph.
         for name, given in vars(self).items():
             if isinstance(given, np.generic):
                 object.__setattr__(self, name, given.item())
@@ -144,21 +144,21 @@ class TrainOptions:
 
 @dataclass
 class TrainReport:
-    # Those taken, including those before a checkpoint.
+    # The steps taken, including those before a checkpoint.
     steps: int
     loss: TrainedLoss
-    # The numbers that the optimizer moved, without the ranges.
+    # The number of elements that the optimizer updated, not counting ranges.
     trained_parameters: int
-    # How many samples picked the best state, and whether they were kept out of training.
+    # The number of validation samples, and whether they were kept out of training.
     validation_samples: int
     held_out: bool
-    # The loss on those samples by step. Step 0 is the graph as it came.
+    # The validation loss by step. Step 0 is the graph before training.
     losses: dict[int, float] = field(default_factory=dict)
     best_step: int = 0
-    # The parameters that no gradient reaches, and the nodes that are to blame.
+    # The parameters that no gradient reaches, and the nodes that block it.
     frozen: list[str] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)
-    # Whether patience or a callback ended it, and the step of the checkpoint that it started from.
+    # Whether patience or a callback ended the run, and the step of the checkpoint that it resumed from.
     stopped_early: bool = False
     resumed_from: int = 0
     # The gradients and observed ranges that each rank hands to MPI in a step. 0 for one rank.

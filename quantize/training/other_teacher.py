@@ -1,4 +1,4 @@
-"""A float model that teaches in place of the graph's own float weights."""
+"""A separate float model that serves as the teacher, in place of the graph's own float weights."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ REMEDY = "give a teacher with the model's inputs and outputs"
 
 
 def other_teacher(source: ModelSource, model: ir.Model, heads: Sequence[Head]) -> ir.Model:
-    """The teacher, with an output for each of these heads of the model."""
+    """Load the teacher, and give it one output for each of these heads of the model."""
     teacher = open_model(source)
     for kind, of in (("inputs", required_inputs), ("outputs", model_outputs)):
         theirs, ours = ({name_of(value): value for value in of(each.graph)} for each in (teacher, model))
@@ -30,7 +30,7 @@ def other_teacher(source: ModelSource, model: ir.Model, heads: Sequence[Head]) -
                 raise QuantizeError(
                     f"'{name}' is {_type_of(theirs[name])} in the teacher, and {_type_of(value)} in the model; {REMEDY}"
                 )
-    # A training graph is flat already, and teaches by its float weights.
+    # A training graph is already flattened, and its original float weights serve as the teacher.
     if Record.of(teacher.graph) == Record():
         teacher = flatten(teacher, LOWEST_OPSET)
     values = {head.name: head.scores for head in Roles.of(teacher.graph).heads}
@@ -41,7 +41,7 @@ def other_teacher(source: ModelSource, model: ir.Model, heads: Sequence[Head]) -
 
 
 def _are_alike(one: ir.Value, other: ir.Value) -> bool:
-    """A size that either leaves open fits any."""
+    """Whether the types and shapes match. A dynamic dimension matches any size."""
     if one.dtype != other.dtype:
         return False
     if one.shape is None or other.shape is None:

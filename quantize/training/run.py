@@ -31,18 +31,18 @@ logger = logging.getLogger("onnx_qat")
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All that a run has beside its graph and its options. The step is also the position in the data."""
+    """The state of a run, apart from its graph and its options. The step also gives the position in the data."""
 
     state: FitState
     variables: dict[str, Array]
-    # The indices of the samples.
+    # These two hold sample indices.
     training: Array
     validation: Array
     teacher_outputs: dict[str, Array]
 
 
 class Run:
-    """It leaves the calibrated graph as it is."""
+    """One training run. It does not modify the calibrated graph."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Run:
         ranks: Ranks,
         saved: Snapshot | None = None,
     ) -> None:
-        """`data` are the samples, and those to validate on if they are given apart."""
+        """`data` holds the training samples and, if they are given separately, the validation samples."""
         self.model, self.options, self._ranks = model, options, ranks
         samples, validation = data
         split = Split.of(len(samples), options.seed, None if validation is None else len(validation))
@@ -63,13 +63,13 @@ class Run:
 
         probes = self._feed.probes()
         built_in = BuiltInObjective(model, samples, probes, options, backend)
-        # The quantized outputs' mean squared error, relative to the variance of the float ones.
+        # This is the quantized outputs' mean squared error, relative to the variance of the float ones.
         error = ranks.broadcast(Validator(model, built_in.as_squared_error(), backend, ()).loss_on(probes))
         rates = choose_learning_rates(model.graph, math.sqrt(require_finite(error, 0)), options.learning_rate)
         frozen = frozen_variables(model, options.freeze)
         rates = {name: rate for name, rate in rates.items() if name not in frozen}
         if saved is not None and options.freeze:
-            # What was frozen stays so, even if the release that saved it read the patterns more widely.
+            # Frozen variables stay frozen, even if the patterns matched more in the release that saved them.
             rates = {name: rate for name, rate in rates.items() if name in saved.variables}
         self._objective: TrainingObjective = built_in
         if options.loss_graph is not None:
@@ -106,7 +106,7 @@ class Run:
         return report
 
     def snapshot(self) -> Snapshot:
-        """It is valid until the next step."""
+        """Return the run's state, which is valid until the next step."""
         split, teacher = self._feed.split, self._objective.teacher
         indices = split.training, np.array(split.validation, np.int64)
         return Snapshot(
@@ -117,7 +117,7 @@ class Run:
         )
 
     def check(self, samples: Samples) -> None:
-        """Refuse further samples whose labels will not do."""
+        """Raise if the labels of these additional samples do not suit the loss."""
         self._objective.check(samples)
 
     def step(self, batch: Samples | None = None) -> StepResult:
@@ -129,7 +129,7 @@ class Run:
         return StepResult(state.step, loss, state.losses.get(state.step), time.perf_counter() - start)
 
     def outcome(self) -> tuple[TrainReport, dict[str, Array]]:
-        """The report and the best variables if training ended here. It may still go on."""
+        """Return the report and the best variables as if training ended here. It may still go on."""
         state = self.fit.outcome()
         report = replace(self._first_report, steps=state.step, losses=state.losses, best_step=state.best_step)
         report.stopped_early = state.step < self.options.steps
@@ -137,7 +137,7 @@ class Run:
 
 
 def write_state(model: ir.Model, state: dict[str, Array]) -> None:
-    """Write the state to the graph, which keeps the float model's own values as its teacher."""
+    """Write the variables into the graph, which keeps the original float values for the teacher."""
     graph, op = model.graph, Builder(model.graph)
     with editing_record(graph) as record:
         ranges = {name_of(v) for quantizer in quantizers_in(graph) for v in quantizer.variables.values()}

@@ -1,4 +1,4 @@
-"""Which samples judge, and in which order the others train."""
+"""Splits the samples into training and validation, and shuffles the training samples into batches."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from rewrites.values import Array
 
 _HELD_OUT_SHARE = 10
 _MOST_HELD_OUT = 512
-# Fewer judges than this would pick a state by chance.
+# Fewer validation samples than this would pick the best state by chance.
 _FEWEST_HELD_OUT = 8
 
 
@@ -23,7 +23,7 @@ class Split:
 
     @classmethod
     def of(cls, count: int, seed: int, others: int | None = None) -> Self:
-        """If so many `others` are given to judge on, `validation` numbers those, and all of `count` train."""
+        """Split `count` samples. Given `others` validation samples, all train and `validation` indexes those."""
         order = np.random.default_rng(seed).permutation(count)
         if others is not None:
             return cls(order, list(range(others)), held_out=True, seed=seed)
@@ -33,7 +33,7 @@ class Split:
         return cls(order[held:], sorted(order[:held].tolist()), held_out=True, seed=seed)
 
     def batches(self, size: int) -> Iterator[list[int]]:
-        """Indices without end, epoch after shuffled epoch. A batch may span epochs, and so repeat samples."""
+        """Yield batches of indices forever, shuffling each epoch. A batch may span epochs, and so repeat samples."""
         rng, waiting = np.random.default_rng([self.seed, 1]), self.training[:0]
         while True:
             while len(waiting) < size:

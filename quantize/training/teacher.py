@@ -22,7 +22,7 @@ _SIZED_BY_CONTENT = ("Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "
 
 
 class Teacher:
-    """The graph's own float weights teach, unless an `other` model is given."""
+    """The teacher is the graph with its original float weights, unless an `other` model is given."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Teacher:
             teacher = other_teacher(other, model, heads)
         self._program = backend.open(teacher)
         self.cache = TeacherCache(CACHE_BYTES)
-        # Whether each row of every output depends on its own sample alone. A batch that can tell decides.
+        # Whether each output row depends on its own sample alone. The first batch of distinct samples tests this.
         self._separable: bool | None = None
         self._shapes: dict[Hashable, list[tuple[int, ...]]] = {}
         self._has_fixed_shapes = not any(
@@ -48,7 +48,7 @@ class Teacher:
         )
 
     def outputs(self, batch: Batch) -> list[Array]:
-        """One per head. Padding gets the value that the loss passes over."""
+        """Return one array per head. Padded positions get the value that the loss ignores."""
         rows, known = batch.places, self.cache.outputs
         if len(rows) == 1 and rows[0] in known:
             return known[rows[0]]
@@ -67,7 +67,7 @@ class Teacher:
         return outputs
 
     def shapes(self, batch: Batch) -> list[tuple[int, ...]]:
-        """Those of the outputs, which need a run only for new shapes of the inputs."""
+        """Return the outputs' shapes. Unless those depend on the data, the model runs only for new input shapes."""
         key = tuple(x.shape if x.ndim else x.item() for x in batch.inputs.values())
         if key not in self._shapes or not self._has_fixed_shapes:
             self._shapes[key] = [y.shape for y in self.outputs(batch)]
@@ -81,7 +81,7 @@ class Teacher:
         return outputs
 
     def _separates(self, batch: Batch, outputs: list[Array]) -> bool:
-        """Whether the outputs follow when samples move, repeat and drop out."""
+        """Whether the output rows follow their samples when those are reordered, repeated and dropped."""
         count = len(batch.places)
         if not self._has_fixed_shapes or any(y.shape[:1] != (count,) for y in outputs):
             return False
@@ -94,6 +94,6 @@ class Teacher:
 
 
 def _agree(y: Array, again: Array) -> bool:
-    """Whether they differ by no more than the rounding of sums."""
+    """Whether the two arrays differ by no more than float rounding."""
     tolerance = 1e-5 * np.abs(y).max(initial=0.0, where=np.abs(y) < MASK_MAGNITUDE)
     return y.shape == again.shape and np.allclose(y, again, rtol=0, atol=tolerance)

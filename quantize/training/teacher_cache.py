@@ -1,7 +1,7 @@
 """The teacher's outputs by sample.
 
-Their last bits may depend on the batch that they were computed in. So they go into a checkpoint, which keeps a
-resumed run equal to the bit, and all ranks hold the same ones, which also spares each the others' work.
+Their last bits may depend on the batch that they were computed in. So checkpoints store them, which keeps a
+resumed run bit-identical, and all ranks hold the same ones, which also avoids computing them twice.
 """
 
 import itertools
@@ -13,7 +13,7 @@ from quantize.data.samples import Place
 from quantize.runtime.ranks import Ranks
 from rewrites.values import Array
 
-# What Python needs to keep one small array.
+# Python needs about this much memory for an array beside its data.
 _OVERHEAD_BYTES = 256
 
 
@@ -21,7 +21,7 @@ class TeacherCache:
     def __init__(self, capacity: int) -> None:
         self.outputs: dict[Place, list[Array]] = {}
         self._capacity = self._room = capacity
-        # How many of them the other ranks have too.
+        # The other ranks also have the first `_shared` entries.
         self._shared = 0
 
     def keep(self, place: Place, outputs: list[Array]) -> None:
@@ -39,7 +39,7 @@ class TeacherCache:
         self._shared = len(self.outputs)
 
     def as_arrays(self) -> dict[str, Array]:
-        """For each group of samples whose outputs have the same shapes, their places and each output, stacked."""
+        """Group the samples by their outputs' shapes, and return each group's places and stacked outputs."""
         groups: dict[Hashable, list[Place]] = {}
         for place, outputs in self.outputs.items():
             groups.setdefault(tuple(y.shape for y in outputs), []).append(place)

@@ -1,1 +1,1 @@
-"""Internal: what lets a run stop at any moment and go on later."""
+"""Internal: checkpoints, which let a run stop at any moment and resume later."""

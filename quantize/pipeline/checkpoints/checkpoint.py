@@ -16,7 +16,7 @@ from rewrites.saving import WriteError
 from rewrites.values import Array
 
 _LEAST_SECONDS_APART = 5.0
-# So much work lies between two saves that they take under 5% of the time.
+# The time between saves is this multiple of the last save's, so saving takes under 5% of the time.
 _WORK_PER_SAVING = 20
 
 
@@ -30,7 +30,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path, fingerprint: Fingerprint) -> Self:
-        """Refuses one that belongs to another run."""
+        """Read a checkpoint, and refuse it if it belongs to another run."""
         try:
             facts, arrays = container.read(path)
             if (other := difference(facts["fingerprint"], fingerprint)) is not None:
@@ -70,7 +70,7 @@ class Checkpoint:
 
 
 def _sections_of(snapshot: Snapshot) -> dict[str, dict[str, Array]]:
-    """Under the names that docs/formats.md gives them."""
+    """Return the snapshot's arrays, under the section names of docs/formats.md."""
     return {
         "variables": snapshot.variables,
         "best": snapshot.state.best,
@@ -87,7 +87,7 @@ def _snapshot_from(facts: dict[str, Any], sections: dict[str, dict[str, Array]])
 
 
 class CheckpointWriter:
-    """Writes a run's checkpoints. That of the first step is due at once."""
+    """Writes a run's checkpoints. The first one is due at once."""
 
     def __init__(self, path: Path, start: Checkpoint) -> None:
         self.path, self._start = path, start

@@ -24,12 +24,12 @@ Sections = Mapping[str, Mapping[str, Array]]
 
 
 def bytes_of(array: Array) -> memoryview:
-    """A view, if the array is contiguous."""
+    """Return the array's bytes in C order, without a copy if it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def write(path: Path, facts: Mapping[str, Any], sections: Sections) -> None:
-    """Replace the file in one move, or raise `WriteError` and leave it as it was."""
+    """Replace the file atomically, or raise `WriteError` and leave it as it was."""
     checksum = hashlib.sha256()
     with replacing(path, sole_writer=True) as draft, draft.open("wb") as file:
         for piece in _pieces(facts, sections):

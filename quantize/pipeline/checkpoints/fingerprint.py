@@ -16,7 +16,7 @@ from quantize.pipeline.checkpoints.container import bytes_of
 from rewrites.builder import DOMAIN
 from rewrites.values import Array
 
-# Digests under these keys, and each setting that is not at its default under its own name.
+# A fingerprint holds digests under the keys in DIGESTED, and each non-default setting under its own name.
 Fingerprint = dict[str, Any]
 DIGESTED = ("model", "data", "validation data", "teacher", "loss graph")
 
@@ -25,7 +25,7 @@ _BATCH_SIZE = 64
 
 
 def model_digest(model: ir.Model) -> str:
-    """Of the nodes and the weights, however they are stored and wherever the file lies."""
+    """Hash the nodes and the weights, however they are stored and wherever the file lies."""
     digest = hashlib.sha256(_text(model.opset_imports.get(""), sorted(model.graph.metadata_props.items())))
     functions = [function.graph for function in model.functions.values() if function.domain != DOMAIN]
     for graph in (model.graph, *functions):
@@ -64,7 +64,7 @@ def _text(*parts: object) -> bytes:
 
 
 def data_digest(samples: Samples, most_bytes: int) -> str:
-    """Of all samples, or of evenly spaced ones if they are larger than this, as images must be decoded."""
+    """Hash all samples, or evenly spaced ones if they exceed `most_bytes`, as decoding images is slow."""
     size = sum(array.nbytes for array in _arrays(next(samples.batches([0], 1))).values())
     stride = max(math.ceil(len(samples) * size / most_bytes), 1)
     digest = hashlib.sha256(_text(len(samples)))
@@ -80,9 +80,9 @@ def _arrays(batch: Batch) -> dict[str, Array]:
 
 
 def settings_of(options: Any) -> Fingerprint:
-    """The fields of a dataclass that count in comparisons.
+    """Return the fields of a dataclass that count in comparisons.
 
-    Defaults are left out, so that a setting from a later release does not disown earlier checkpoints.
+    Defaults are left out, so that a setting from a later release does not invalidate earlier checkpoints.
     """
     fields = [field for field in dataclasses.fields(options) if field.compare]
     given = {field.name: _plain(getattr(options, field.name)) for field in fields}
@@ -90,7 +90,7 @@ def settings_of(options: Any) -> Fingerprint:
 
 
 def _plain(value: object) -> object:
-    """As it would come back from JSON."""
+    """Return the value as it would come back from JSON."""
     if value is None or value is dataclasses.MISSING or isinstance(value, str | bool):
         return value
     if isinstance(value, Real):
@@ -101,7 +101,7 @@ def _plain(value: object) -> object:
 
 
 def difference(there: Fingerprint, here: Fingerprint) -> str | None:
-    """What the first has that the second does not, as in "it was made with ..."."""
+    """Describe how `there` differs from `here`, to follow "it was made with". None if they are equal."""
     for key in (*DIGESTED, *sorted(there.keys() | here.keys())):
         if there.get(key) == here.get(key):
             continue

@@ -14,7 +14,7 @@ from rewrites.values import Array, assign, name_of
 
 @dataclass(frozen=True)
 class PackedModel:
-    # The bytes of a ModelProto that has inputs in place of the large `weights`, so no limit of 2 GB.
+    # This serialized ModelProto has inputs in place of the large `weights`, which avoids the limit of 2 GB.
     skeleton: Array
     weights: dict[str, Array]
     inputs: list[str]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-# `timeout` and others send a signal twice in a row. A later one is from someone who will not wait.
+# `timeout` and others send a signal twice in a row. A repeat after this long is delivered at once.
 _ECHO_SECONDS = 1.0
 
 
@@ -21,7 +21,7 @@ class Signals:
 
     @contextlib.contextmanager
     def held_back(self) -> Iterator[None]:
-        """It may be nested. Only the main thread gets signals, and one that is ignored stays so."""
+        """Defer signals within this context, which may be nested. Ignored signals and other threads are left alone."""
         if not self._active or self._handlers or threading.current_thread() is not threading.main_thread():
             yield
             return
