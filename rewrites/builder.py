@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
@@ -19,6 +20,12 @@ DOMAIN = "onnx_qat"
 DOMAIN_VERSION = 1
 
 Operand = ir.Value | Array | np.generic | float | Sequence[int] | Sequence[float] | None
+
+
+@functools.cache
+def _input_types(op_type: str, opset: int) -> tuple[str, ...]:
+    """The type constraint of each formal input. Reading a schema's inputs copies them."""
+    return tuple(parameter.type_str for parameter in schema_of(op_type, opset).inputs)
 
 
 class Names:
@@ -92,7 +99,7 @@ class Builder:
         key = (array.dtype.name, array.shape, array.tobytes())
         if key not in self._constants:
             tensor = ir.Tensor(array)
-            (output,) = self._append("", "Constant", [], 1, {"value": tensor}).outputs
+            (output,) = self._append("", "Constant", [], 1, {"value": ir.AttrTensor("value", tensor)}).outputs
             output.type, output.shape = ir.TensorType(tensor.dtype), ir.Shape(array.shape)
             self._constants[key] = output
         return self._constants[key]
@@ -185,7 +192,7 @@ class Builder:
             return given
         if isinstance(given, np.ndarray | np.generic):
             return self.constant(given)
-        formal = [parameter.type_str for parameter in schema_of(op_type, self.opset).inputs]
+        formal = _input_types(op_type, self.opset)
         formal += formal[-1:] * (len(inputs) - len(formal))
         peers = [v for v, type_str in zip(inputs, formal, strict=False) if type_str == formal[index]]
         return self.constant(given, like=next((v for v in peers if isinstance(v, ir.Value)), None))

@@ -48,6 +48,13 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor of an initializer or a Constant node, unless a caller can feed another."""
     if value is None or value.is_graph_input():
         return None
+    node = value.producer()
+    if value.const_value is None and node is not None and is_op(node, "Constant"):
+        # `get_const_tensor` checks the tensor against a protocol, which is slow before Python 3.12.
+        tensor = attribute(node, "value")
+        if isinstance(tensor, ir.Tensor):
+            tensor.name = value.name
+            return tensor
     return ir.convenience.get_const_tensor(value)
 
 
