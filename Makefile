@@ -5,7 +5,7 @@ KERNEL_SOURCES := $(shell find kernels -name '*.cc' -o -name '*.h' -o -name '*.i
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: setup test demo lint format sanitize abi arm64 bench accuracy clean
+.PHONY: setup test test-full demo lint format sanitize abi arm64 bench accuracy clean
 
 setup: $(VENV)/.installed
 
@@ -15,8 +15,12 @@ $(VENV)/.installed: pyproject.toml $(KERNEL_SOURCES)
 	$(BIN)/python -m pip install --quiet --editable '.[test]'
 	touch $@
 
+# FULL=1 adds the other instruction sets, and the combinations of parameters that the default run leaves out.
 test: setup
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(if $(filter 1,$(FULL)),--full)
+
+test-full:
+	$(MAKE) test FULL=1
 
 demo: setup
 	$(BIN)/python -m models.fashion.demo build/demo
@@ -43,7 +47,7 @@ sanitize: setup
 	cmake --build build/sanitize --parallel 2
 	ONNX_QAT_KERNELS=build/sanitize/onnx_qat_kernels.so ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	$(BIN)/python -m pytest -q --capture=sys tests/quantize/operators tests/quantize/runtime/cpu
+	$(BIN)/python -m pytest -q --full --capture=sys tests/quantize/operators tests/quantize/runtime/cpu
 
 # ORT_INCLUDE is a folder that holds onnxruntime_c_api.h.
 abi:

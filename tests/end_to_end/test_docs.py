@@ -13,6 +13,7 @@ from PIL import Image
 import quantize
 from quantize.cli import main
 from quantize.targets import registry
+from tests.selection import full_only
 from tests.support import images, small_cnn
 
 ROOT = Path(__file__).parents[2]
@@ -33,6 +34,7 @@ WITH_EXAMPLES = {
     "targets.md": "npu.onnx",
     "training.md": None,
 }
+SLOW_PAGES = {"data.md", "preparing.md"}
 # These have tests of their own, here or beside their subject, or show a syntax or a benchmark.
 TESTED_ELSEWHERE = {
     "calibration.md",
@@ -78,7 +80,10 @@ def make_what_is_taken_for_granted(text):
     return names | {"quantize": quantize}
 
 
-@pytest.mark.parametrize(("page", "written"), WITH_EXAMPLES.items())
+@pytest.mark.parametrize(
+    ("page", "written"),
+    [full_only(*each) if each[0] in SLOW_PAGES else each for each in WITH_EXAMPLES.items()],
+)
 def test_the_examples(page, written, monkeypatch):
     monkeypatch.setattr(registry, "_registered", dict(registry._registered))
     lines = [line for block in blocks(page, "sh") for line in block.splitlines()]

@@ -133,6 +133,7 @@ def a_failure_on_any_rank_is_one_line(ranks, folder):
     assert not (folder / "never.onnx").exists()
 
 
+@pytest.mark.full
 def test_a_rank_that_is_killed_ends_the_job(tmp_path):
     done = launch(tmp_path, "die")
     assert done.returncode != 0 and "signal 9" in done.stdout + done.stderr
@@ -166,6 +167,7 @@ def test_shares_hold_every_item_once_and_whole_batches_where_they_can(count, uni
     assert [item for share in shares for item in share] == list(range(count))
 
 
+@pytest.mark.full
 @pytest.mark.skipif(MPIEXEC is None, reason="needs the packages mpich and mpi4py")
 def test_a_bad_flag_on_one_rank_ends_the_job(tmp_path):
     command = ["-n", "1", sys.executable, "-m", "quantize", "plan", "model.onnx"]

@@ -32,6 +32,7 @@ def stored_levels(layer, index):
     return value.const_value.numpy()
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize(
     ("weight_bits", "activation_bits"), [(8, 8), (4, 8), (4, 4), (2, 6), (6, 12), (8, 16)]
@@ -76,6 +77,7 @@ def test_every_operator_runs_on_integers(bits):
     assert (kernels["QuantizeLinear"], kernels["DequantizeLinear"]) == (1, 0)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize("bits", [4, 7, 8])
 def test_no_pair_of_products_can_overflow_sixteen_bits(bits, symmetric):
@@ -94,6 +96,7 @@ def test_a_skipped_layer_stays_float_in_a_default_session():
     np.testing.assert_array_equal(initializers(exported)["depthwise"], initializers(small_cnn())["depthwise"])
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize(("low", "high"), [(0.5, 1.5), (-1, -0.25), (0, 100)])
 def test_a_clip_keeps_its_effect(low, high, symmetric):
@@ -110,6 +113,7 @@ def test_a_clip_keeps_its_effect(low, high, symmetric):
     )
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("keywords", [{}, {"num_bits": 3, "symmetric": True}, {"num_bits": 11}])
 @pytest.mark.parametrize("axis", [None, 1, -1])
 def test_an_inserted_quantizer_exports_bit_for_bit(axis, keywords):
@@ -164,6 +168,7 @@ def test_a_graph_that_has_seen_no_data_is_refused(stage):
         quantize.export(stage(quantize.create_training_graph(small_cnn())))
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize(
     ("opset", "node"),
@@ -194,6 +199,7 @@ def test_operators_that_onnxruntime_fuses_badly_or_lacks(opset, node, bits):
     assert sqnr_db(run_plain(model, data)[0], run_plain(exported, data)[0]) > 28
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("mask", [-3e38, -np.inf])
 @pytest.mark.parametrize("layer", ["y = Gemm (x, w, b)", "m = MatMul (x, w) y = Add (m, b)"])
 def test_a_bias_that_masks_a_class_is_left_as_it_is(layer, mask):

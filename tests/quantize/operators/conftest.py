@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 
 from tests.quantize.operators.nodes import run_node, run_unchecked
@@ -11,12 +9,3 @@ def run_any(request):
     if request.param == "bare kernel":
         return run_unchecked
     return lambda op_type, inputs, **options: run_node(op_type, inputs, request.param == "kernel", **options)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def rare_garbage_collection():
-    """These tests build thousands of small graphs, which the collector would otherwise scan again and again."""
-    usual = gc.get_threshold()
-    gc.set_threshold(200_000)
-    yield
-    gc.set_threshold(*usual)

@@ -40,6 +40,7 @@ def draw_images(rng, shape, dtype):
     )
 
 
+@pytest.mark.covering
 @kernel_and_body
 @pytest.mark.parametrize("seed", range(30))
 def test_matches_the_specification(seed, native):
@@ -109,6 +110,7 @@ def test_gradients_up_to_third_order_with_an_int32_argmax(native):
     assert_same_bits(found["c/b/a/x"], spec.scatter(2 * dy, flat, x.shape))
 
 
+@pytest.mark.covering
 @kernel_and_body
 @pytest.mark.parametrize(
     ("expressible", "attributes"),

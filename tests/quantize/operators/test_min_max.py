@@ -12,6 +12,7 @@ from tests.support import assert_same_bits
 each_kind = pytest.mark.parametrize("kind", ["Args", "Vars", "VarsPerChannel"])
 
 
+@pytest.mark.covering
 @each_kind
 @pytest.mark.parametrize("rank", [1, 2, 4])
 def test_forward_and_gradient_match_the_specification(kind, rank, native):

@@ -50,6 +50,7 @@ class Trial:
         return spec.forward(x, low, high, self.axis, **self.grid)
 
 
+@pytest.mark.covering
 @each_layout
 @each_rounding
 def test_a_stored_range_is_used_as_it_is(seed, rounding, native):
@@ -62,6 +63,7 @@ def test_a_stored_range_is_used_as_it_is(seed, rounding, native):
             assert_same_bits(scale, spec.onnx_grid(low, high, **trial.grid)[0])
 
 
+@pytest.mark.covering
 @each_layout
 @each_rounding
 def test_last_value_follows_the_mode_and_the_floor(seed, rounding, native):
@@ -83,6 +85,7 @@ def test_last_value_follows_the_mode_and_the_floor(seed, rounding, native):
         assert_same_bits(y, trial.forward(given["x"], low, high))
 
 
+@pytest.mark.covering
 @each_layout
 @each_rounding
 def test_moving_average_takes_one_step(seed, rounding, native):
@@ -111,6 +114,7 @@ def test_moving_average_takes_one_step(seed, rounding, native):
         assert_same_bits(y, trial.forward(given["x"], low, high))
 
 
+@pytest.mark.covering
 @each_layout
 @each_rounding
 def test_gradient_matches_its_formulas(seed, rounding, native):
@@ -126,6 +130,7 @@ def test_gradient_matches_its_formulas(seed, rounding, native):
         )
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("seed", [1, 2, 4])
 @each_rounding
 def test_first_and_second_order_through_a_stored_range(seed, rounding, native):
@@ -165,6 +170,7 @@ def test_only_a_stored_end_that_was_used_has_a_gradient(native):
         assert [found["grad/min"], found["grad/max"]] == wanted
 
 
+@pytest.mark.every_instruction_set
 @pytest.mark.parametrize("seed", range(3))
 @each_rounding
 def test_fixed_quantize(seed, rounding, native):
@@ -175,6 +181,7 @@ def test_fixed_quantize(seed, rounding, native):
         assert_same_bits(y, spec.forward(given["x"], low, high, divide=False, **trial.grid))
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(("bits", "symmetric"), [(8, 0), (8, 1), (16, 0), (16, 1)])
 @pytest.mark.parametrize("axis", [None, 1])
 def test_onnx_rounding_is_quantize_linear_then_dequantize_linear(bits, symmetric, axis, native):

@@ -1,3 +1,5 @@
+import pytest
+
 import quantize
 from quantize import quant_ops
 from tests.golden.cases import golden
@@ -16,6 +18,7 @@ def model_for(case):
     return _models[case.id]
 
 
+@pytest.mark.covering
 @golden("FixedQuantize", "LastValueQuantize", "MovingAvgQuantize")
 def test_matches_tensorflow_step_by_step(case, native):
     inputs = case.arrays("inputs")

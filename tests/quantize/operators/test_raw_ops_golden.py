@@ -1,3 +1,5 @@
+import pytest
+
 from quantize import raw_ops
 from tests.golden.cases import golden
 from tests.quantize.operators.nodes import run_node
@@ -10,6 +12,7 @@ OUTPUTS = {
 }
 
 
+@pytest.mark.covering
 @golden(*raw_ops.__all__)
 def test_matches_tensorflow(case, native):
     inputs = case.arrays("inputs")

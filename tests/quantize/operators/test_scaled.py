@@ -26,6 +26,7 @@ def draw_inputs(rng, shape, axis, dtype, finite):
     return {"x": x.astype(dtype), "low": low.astype(dtype), "high": high.astype(dtype)}
 
 
+@pytest.mark.covering
 @each_float
 @each_layout
 @pytest.mark.parametrize("range_given", [0, 1])
@@ -51,6 +52,7 @@ def test_forward_matches_the_specification(dtype, rank, axis, range_given, nativ
         assert_same_bits(run(given)[0], spec.quantize_and_dequantize(*given.values(), **attributes))
 
 
+@pytest.mark.covering
 @each_float
 @each_layout
 def test_gradient_masks_with_the_bounds_as_passed(dtype, rank, axis, native):
@@ -81,6 +83,7 @@ def test_every_16_bit_float_is_widened_and_rounded_as_numpy_does(dtype):
         assert_same_bits(sums[:, 0, 0, 0], dtype(0) + pairs[:, 0, 0, 0] + pairs[:, 0, 1, 0])
 
 
+@pytest.mark.covering
 @each_float
 @pytest.mark.parametrize(("range_given", "mask"), [(1, [0, 1, 1, 0]), (0, [1, 1, 1, 1])])
 def test_autodiff_ignores_a_range_that_the_operator_ignores(dtype, range_given, mask, native):

@@ -12,6 +12,7 @@ import quantize
 from quantize.training.history import recall_training, remember_training
 from quantize.training.options import TrainReport
 from tests.quantize.diagnosis import by_hand
+from tests.selection import full_only
 from tests.support import normal, parse
 
 HOSTILE = '</title></pre><script>document.title="ran"</script><img src=x onerror="alert(1)">&amp;'
@@ -71,7 +72,7 @@ def deep(count, weak):
     return parse(f"{head} {{ {layers} }}", **weights), {"x0": normal(999, 8, 8)}, small
 
 
-@pytest.mark.parametrize("count", [20, 200])
+@pytest.mark.parametrize("count", [20, full_only(200)])
 def test_every_layer_can_be_found(browser, given, show, count):
     weak, find = count * 3 // 4, lambda selector: browser.find_element("css selector", selector)
     given(*deep(count, weak))

@@ -16,14 +16,23 @@ from tests.rewrites.autodiff.harness import (
     with_free_dimensions,
     with_unknown_ranks,
 )
+from tests.selection import full_only
 
 # Their bodies are graphs, so their cases are in test_control_flow.py.
 CONTROL_FLOW = {"If", "Scan"}
 # Their outputs are random, so differences tell nothing. See test_engine.py.
 RANDOM = {"Bernoulli", "RandomNormalLike", "RandomUniformLike"}
+# The default run checks these in full, and the other cases to first order.
+FIRST_OF_EACH_OPERATOR = {case.op_type: case for case in reversed(CASES)}.values()
+OTHER_CASES = [case for case in CASES if case not in FIRST_OF_EACH_OPERATOR]
 
 
-@pytest.mark.parametrize("case", CASES, ids=repr)
+@pytest.mark.parametrize("case", OTHER_CASES, ids=repr)
+def test_rule_to_first_order(case: Case) -> None:
+    check_gradients(*case.build())
+
+
+@pytest.mark.parametrize("case", [*FIRST_OF_EACH_OPERATOR, *map(full_only, OTHER_CASES)], ids=repr)
 def test_rule(case: Case) -> None:
     model, feeds = case.build()
     first = check_gradients(model, feeds)

@@ -34,6 +34,7 @@ def test_max_pooling_gives_the_gradient_to_the_first_of_equals(attributes, instr
     layer.check()
 
 
+@pytest.mark.every_instruction_set
 @pytest.mark.parametrize(
     ("body", "inputs"),
     [
@@ -99,6 +100,7 @@ def activated(activation, quantizer, output="y", **options):
     return model, {"x": x, f"grad/{output}": normal(1, x.size)}
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("activation", ["Relu (x)", "Clip (x, zero, six)", "Clip (x, minus)"])
 @pytest.mark.parametrize(
     ("quantizer", "options"),
