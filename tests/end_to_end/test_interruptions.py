@@ -32,8 +32,8 @@ setattr(owner, name, signalling)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.exit(main())
 """
-IN_A_STEP = "sys.modules['quantize.training.step'].Step, '_run_part'"
-IN_A_SAVE = "sys.modules['quantize.checkpoints.container'].os, 'fsync'"
+IN_A_STEP = "sys.modules['quantize.optim.step'].Step, '_run_part'"
+IN_A_SAVE = "sys.modules['quantize.pipeline.checkpoints.container'].os, 'fsync'"
 
 
 def interrupted(number, function, call):
