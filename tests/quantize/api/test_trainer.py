@@ -148,7 +148,7 @@ def test_patience_ends_training_that_only_harms(graph, tmp_path):
     np.testing.assert_equal(initializers(trained), initializers(graph))
 
 
-def test_validation_data_judges_with_its_own_teachings(graph):
+def test_the_validation_loss_uses_the_teachers_outputs_on_the_validation_data(graph):
     validation = vectors(100, seed=5)
     trainer = Trainer(graph, vectors(100), TrainOptions(10, 50, validation_data=validation))
     for _ in trainer:
@@ -178,7 +178,7 @@ def loss_graph(inputs, body, opset=17, output="float loss"):
 
 
 @pytest.mark.parametrize("opset", [11, 21])
-def test_a_loss_graph_reads_outputs_teachings_and_inputs(opset):
+def test_a_loss_graph_reads_outputs_teacher_outputs_and_inputs(opset):
     other = normal(5, 4, 3)
     teacher = parse("g (float[N, 4] x) => (float[N, 3] y) { y = MatMul (x, w) }", w=other)
     body = 'd = Sub (y, "teacher/y") e = Abs (d) size = ReduceMax <keepdims = 0> (x) loss = Mul (e, size)'

@@ -263,6 +263,7 @@ def test_a_fixed_range_that_is_too_coarse_is_widened():
     assert quality(model, data, data)[0] > 25
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize("calibrator", ["minmax", "ema", "percentile", "mse", "entropy"])
 def test_every_calibrator_gives_a_usable_model(calibrator, symmetric):
@@ -272,7 +273,7 @@ def test_every_calibrator_gives_a_usable_model(calibrator, symmetric):
     )
 
 
-def test_a_grid_stops_where_a_relu_hides_the_rest():
+def test_a_range_stops_where_a_relu_hides_the_rest():
     model = parse(
         """g (float[N, 2, 4, 4] x) => (float[N, 2, 4, 4] y) {
             a = Conv (x, w) b = Conv (x, v) s = Add (a, b) y = Relu (s)

@@ -27,7 +27,7 @@ def on_grid(weight, largest):
 
 
 def quantized(w1=W1, w2=W2, bias=BIAS, before=None, hidden_step=HIDDEN_STEP, largest=(7, 63)):
-    """Nothing inside has its float name, and the hidden grid does the work of the Relu."""
+    """Nothing inside has its float name, and the hidden quantizer does the work of the Relu."""
     (l1, s1), (l2, s2) = on_grid(w1, largest[0]), on_grid(w2, largest[1])
     body = f"""{{
         t0 = {"Identity (x)" if before is None else "Mul (x, before)"}
@@ -36,9 +36,9 @@ def quantized(w1=W1, w2=W2, bias=BIAS, before=None, hidden_step=HIDDEN_STEP, lar
         t6 = QuantizeLinear (t5, sh, zh)  t7 = DequantizeLinear (t6, sh, zh)
         t8 = DequantizeLinear <axis = 1> (l2, s2)  y = MatMul (t7, t8)
     }}"""
-    grids = {"sx": INPUT_STEP, "zx": np.uint8(128), "sh": hidden_step, "zh": np.uint8(0)}
+    parameters = {"sx": INPUT_STEP, "zx": np.uint8(128), "sh": hidden_step, "zh": np.uint8(0)}
     extra = {} if before is None else {"before": before}
-    return parse(HEAD + body, l1=l1, s1=s1, l2=l2, s2=s2, b=bias, **grids, **extra)
+    return parse(HEAD + body, l1=l1, s1=s1, l2=l2, s2=s2, b=bias, **parameters, **extra)
 
 
 def outputs(first=False, second=False):

@@ -50,6 +50,7 @@ def summed_damage_db(report):
     return -10 * np.log10(sum(10 ** (-each["damage_db"] / 10) for each in report["layers"].values()))
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("folded", [False, True], ids=["with batch norm", "folded"])
 @pytest.mark.parametrize("tool", TOOLS)
 def test_onnxruntimes_quantizer_with_every_name_changed(given, compare, capfd, tool, folded):

@@ -1,4 +1,4 @@
-"""Models that were quantized elsewhere keep their grids."""
+"""Models that were quantized elsewhere keep their scales and zero points."""
 
 import numpy as np
 import onnx
@@ -62,6 +62,7 @@ def assert_round_trip(model, data, fused_alike=True, **options):
     return exported
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(
     "options",
     [
@@ -88,6 +89,7 @@ def test_a_file_of_onnxruntimes_quantizer(tmp_path, name, options):
     assert_round_trip(by_onnxruntime(tmp_path, make(), draw(16), **options), draw(16, seed=1), fused_alike)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(
     "options",
     [
@@ -141,7 +143,7 @@ def test_the_form_that_pytorch_writes():
 
 
 def test_the_form_that_tf2onnx_writes():
-    """Float weights behind a pair and then a Transpose, a float bias, and unsigned grids throughout."""
+    """Float weights behind a pair and then a Transpose, a float bias, and unsigned types throughout."""
     model = parse(
         """g (float[N, 3, 8, 8] image) => (float[N, 4, 8, 8] y) {
             i = QuantizeLinear (image, s, z)
@@ -180,7 +182,7 @@ def test_every_scale_comes_back_to_the_last_bit(dtype, symmetric):
     assert len(imported.scales) < 500
 
 
-def test_unlike_grids_on_one_pair_stay_as_they_are():
+def test_unequal_scales_on_one_pair_stay_as_they_are():
     model = parse(
         """g (float[N, 4] x) => (float[N, 4] y) {
             q = QuantizeLinear (x, s, z)
@@ -211,7 +213,7 @@ def scales_in(model):
 
 
 @pytest.mark.parametrize("source", ["teacher", "labels"])
-def test_fine_tuning_moves_the_weights_and_keeps_the_grids(tmp_path, source):
+def test_fine_tuning_moves_the_weights_and_keeps_the_scales(tmp_path, source):
     data, unseen = images(640), images(512, seed=1)
     graph = quantize.create_training_graph(small_cnn(), weight_bits=3, activation_bits=5)
     coarse = quantize.export(quantize.calibrate(graph, data, calibrator="minmax"))
@@ -230,7 +232,7 @@ def test_fine_tuning_moves_the_weights_and_keeps_the_grids(tmp_path, source):
     assert scales_in(tuned) == scales_in(coarse)
 
 
-def test_other_widths_give_new_grids(tmp_path, caplog):
+def test_other_widths_give_new_scales(tmp_path, caplog):
     model = by_onnxruntime(tmp_path, small_cnn(), images(16))
     exported = quantize.quantize_model(model, images(16), weight_bits=4)
     assert "own grids are not kept, as 4 bits were asked for" in caplog.text
@@ -239,7 +241,7 @@ def test_other_widths_give_new_grids(tmp_path, caplog):
         quantize.quantize_model(model, images(16), reconstruct=True)
 
 
-def test_quantizing_a_partly_quantized_model_keeps_its_grids_and_adds_the_rest(tmp_path, caplog):
+def test_quantizing_a_partly_quantized_model_keeps_its_scales_and_adds_the_rest(tmp_path, caplog):
     data = images(32)
     model = by_onnxruntime(tmp_path, small_cnn(), data, op_types_to_quantize=["Gemm"], reduce_range=True)
     whole = quantize.quantize_model(model, data)
@@ -271,9 +273,18 @@ SYMMETRIC = {"ActivationSymmetric": True}
         ("qnn", {"activation_type": UINT16, "weight_type": UINT16, "nodes_to_exclude": ["tanh"]}, False),
         ("qnn", {"activation_type": UINT16, "weight_type": INT8}, False),
     ],
-    ids=["symmetric", "zero points", "per tensor", "per channel", "16-bit weights", "a free grid after Tanh"],
+    ids=[
+        "symmetric",
+        "zero points",
+        "per tensor",
+        "per channel",
+        "16-bit weights",
+        "a free range after Tanh",
+    ],
 )
-def test_grids_are_kept_only_if_the_target_runs_them(tmp_path, caplog, target, options, kept):
+def test_scales_and_zero_points_are_kept_only_if_the_target_runs_them(
+    tmp_path, caplog, target, options, kept
+):
     weights = {"w": normal(0, 8, 8) + 0.5, "v": normal(1, 8, 8), "b": normal(2, 8)}
     text = "g (float[4, 8] x) => (float[4, 8] y) { a = Gemm (x, w, b) [tanh] t = Tanh (a) y = Gemm (t, v) }"
     data = {"x": normal(3, 4, 8, scale=0.3)}

@@ -6,12 +6,13 @@ import pytest
 import quantize
 from quantize import QuantizeError, Session, create_training_graph
 from quantize.graph.record import Record
+from tests.selection import full_only
 from tests.support import as_proto, count_ops, images, nodes_of, normal, parse, run_plain, small_cnn, sqnr_db
 
 QUANTIZERS = ("FixedQuantize", "LastValueQuantize", "MovingAvgQuantize")
 
 
-def grids(graph):
+def quantized_tensors(graph):
     """For each quantized tensor, its quantizer's type and width."""
     return {
         node.inputs[0].name: (node.op_type.removesuffix("Quantize"), node.attributes["num_bits"].value)
@@ -26,7 +27,7 @@ def dense(nodes, **weights):
 
 def test_quantizers_sit_where_integer_kernels_round():
     graph = create_training_graph(small_cnn(), activation_bits=6)
-    assert grids(graph) == {
+    assert quantized_tensors(graph) == {
         "image": ("MovingAvg", 8),
         **dict.fromkeys(["c", "e", "f", "g", "h"], ("MovingAvg", 6)),
         # Only the layer with an 8-bit input could saturate.
@@ -41,17 +42,17 @@ def test_a_known_range_is_fixed(op, low):
     graph = create_training_graph(dense(f"a = MatMul (x, w) b = {op} (a) c = Flatten (b) y = MatMul (c, v)"))
     (node,) = nodes_of(graph, "FixedQuantize")
     assert (node.inputs[0].name, node.attributes["min"].value, node.attributes["max"].value) == ("c", low, 1)
-    assert "a" not in grids(graph)
+    assert "a" not in quantized_tensors(graph)
 
 
 def test_products_of_activations_are_quantized_unless_they_are_attention():
     gram = 't = Transpose (a) ["scores"] s = MatMul (t, a)'
     plain = create_training_graph(dense(f"a = MatMul (x, w) {gram} y = MatMul (a, s)"))
-    assert grids(plain).keys() == {"x", "w", "a", "t", "s"}
+    assert quantized_tensors(plain).keys() == {"x", "w", "a", "t", "s"}
     attention = create_training_graph(
         dense(f'a = MatMul (x, w) {gram} p = Softmax (s) ["mix"] y = MatMul (a, p)')
     )
-    assert grids(attention).keys() == {"x", "w"}
+    assert quantized_tensors(attention).keys() == {"x", "w"}
     assert all("attention" in Record.of(attention.graph).left_float[name] for name in ("scores", "mix"))
 
 
@@ -69,10 +70,11 @@ def test_only_real_parameters_are_trainable():
 def test_an_operator_of_another_domain_stays_float_and_is_reported():
     model = dense('a = MatMul (x, w) ["gelu"] b = com.microsoft.Gelu (a) y = MatMul (b, v)')
     graph = create_training_graph(model)
-    assert grids(graph).keys() == {"x", "w", "b", "v"}
+    assert quantized_tensors(graph).keys() == {"x", "w", "b", "v"}
     assert "domain" in Record.of(graph.graph).left_float["gelu"]
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("opset", [11, 13, 17, 21, 24])
 @pytest.mark.parametrize("make", [create_training_graph, quantize.create_eval_graph])
 def test_graphs_are_ordinary_files(tmp_path, make, opset):
@@ -92,7 +94,7 @@ def test_an_eval_graph_has_no_state_to_update():
     np.testing.assert_equal(dict(session.variables), before)
 
 
-@pytest.mark.parametrize("kind", [ir.from_proto, lambda proto: proto])
+@pytest.mark.parametrize("kind", [ir.from_proto, full_only(lambda proto: proto)])
 def test_no_stage_touches_its_argument(kind):
     stages = [
         lambda model: create_training_graph(model, weight_bits=4),
@@ -127,10 +129,10 @@ def test_quant_delay_trains_ranges_while_it_passes_floats(target):
 
 def test_scopes_add_up_and_a_second_rewrite_adds_nothing():
     stem = create_training_graph(small_cnn(), scope="stem")
-    assert grids(stem).keys() == {"image", "stem", "c"}
+    assert quantized_tensors(stem).keys() == {"image", "stem", "c"}
     assert Record.of(stem.graph).left_float["head/gemm"] == "it is outside the scope"
     whole = create_training_graph(stem)
-    assert {"depthwise", "pointwise", "classifier", "e", "f"} < grids(whole).keys()
+    assert {"depthwise", "pointwise", "classifier", "e", "f"} < quantized_tensors(whole).keys()
     assert "head/gemm" not in Record.of(whole.graph).left_float
     assert as_proto(create_training_graph(whole)) == as_proto(whole)
     exported = quantize.export(quantize.calibrate(whole, images(32)))
@@ -140,7 +142,7 @@ def test_scopes_add_up_and_a_second_rewrite_adds_nothing():
 def test_a_quantizer_of_the_users_is_kept_and_not_doubled():
     model = quantize.insert(small_cnn(), "e", quantize.quant_ops.FixedQuantize, init_min=0, num_bits=5)
     graph = create_training_graph(model)
-    assert grids(graph)["e"] == ("Fixed", 5)
+    assert quantized_tensors(graph)["e"] == ("Fixed", 5)
     assert len(nodes_of(graph, *QUANTIZERS)) == len(nodes_of(create_training_graph(small_cnn()), *QUANTIZERS))
 
 

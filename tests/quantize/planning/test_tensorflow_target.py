@@ -17,6 +17,7 @@ from tests.support import (
     sqnr_db,
     with_outputs,
 )
+from tests.training_support import calibrated, two_layers, vectors
 
 NCHW, NHWC, OIHW, HWIO = (0, 3, 1, 2), (0, 2, 3, 1), (3, 2, 0, 1), (2, 3, 1, 0)
 RANGES = {
@@ -42,6 +43,7 @@ def conv_norm_relu6(case):
     )
 
 
+@pytest.mark.covering
 @golden("experimental_create_training_graph", "experimental_create_eval_graph")
 def test_matches_tensorflow_step_by_step(case, native):
     given = case.arrays("inputs")
@@ -163,3 +165,14 @@ def test_it_trains_and_exports(symmetric):
     (got,) = run_plain(exported, data, optimize=False)
     np.testing.assert_allclose(got, quantize.Session(graph).run(data)["logits"], atol=1e-5)
     assert sqnr_db(run_plain(small_cnn(), data)[0], run_plain(exported, data)[0]) > 25
+
+
+def test_training_improves_the_export():
+    """At 8 bits, training may hand back the calibrated graph, so the test above passes without learning."""
+    data = vectors(256)
+    graph = calibrated(two_layers(), data, target="tensorflow")
+    before, after = (
+        sqnr_db(run_plain(two_layers(), data)[0], run_plain(quantize.export(each), data, optimize=False)[0])
+        for each in (graph, quantize.train(graph, data, steps=40))
+    )
+    assert after > before + 2

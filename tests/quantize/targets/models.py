@@ -88,7 +88,7 @@ def tokens(count, seed=0):
 MODELS = {"cnn": (small_cnn, images), "branching": (branching, images), "encoder": (encoder, tokens)}
 
 
-def grid_of(value):
+def scale_and_zero_point(value):
     """The scale and the zero point of a dequantized value, also after moves. None if it is float."""
     node = value.producer()
     while node is not None and node.op_type in ("MaxPool", "Flatten", "Relu", "Concat", "Transpose"):

@@ -7,7 +7,8 @@ import onnxruntime as ort
 import pytest
 
 import quantize
-from tests.quantize.targets.models import MODELS, grid_of
+from tests.quantize.targets.models import MODELS, scale_and_zero_point
+from tests.selection import full_only
 from tests.support import as_proto, plain_session, run_plain, sqnr_db, with_outputs
 
 SETTINGS = {
@@ -26,7 +27,7 @@ SETTINGS = {
 
 def step_at(value, numbers):
     """The distance between neighbouring levels around these numbers. A float tensor has none."""
-    scale, zero_point = grid_of(value) or (0, np.uint8(0))
+    scale, zero_point = scale_and_zero_point(value) or (0, np.uint8(0))
     return np.maximum(np.abs(numbers) / 8, scale / 512) if "float8" in zero_point.dtype.name else scale
 
 
@@ -40,7 +41,9 @@ def assert_each_node_agrees(graph, exported, data):
         (node, index, twins[node.name].inputs[index].name)
         for node in exported.graph
         for index, x in enumerate(node.inputs[:2])
-        if node.name in twins and x.producer() and (grid_of(x) or node.op_type in ("Conv", "MatMul"))
+        if node.name in twins
+        and x.producer()
+        and (scale_and_zero_point(x) or node.op_type in ("Conv", "MatMul"))
         if x in activations
     ]
     assert len(uses) >= 2
@@ -66,6 +69,7 @@ def run_without_saturation(model, data):
     return ort.InferenceSession(as_proto(model).SerializeToString(), options).run(None, data)[0]
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("name", MODELS)
 def test_layer_by_layer_within_one_step(name, setting):
@@ -89,10 +93,10 @@ def test_layer_by_layer_within_one_step(name, setting):
     "options",
     [
         {"target": "tensorrt", "float8": True},
-        {"target": "qnn", "weight_bits": 3},
-        {"target": "openvino", "weight_bits": 3},
+        full_only({"target": "qnn", "weight_bits": 3}),
+        full_only({"target": "openvino", "weight_bits": 3}),
         {"block_size": 16, "weight_bits": 2},
-        {"weight_bits": 3, "format": "qoperator"},
+        full_only({"weight_bits": 3, "format": "qoperator"}),
     ],
     ids=str,
 )

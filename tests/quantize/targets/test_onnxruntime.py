@@ -110,6 +110,7 @@ def test_blocks_follow_the_size_of_their_own_weights():
     assert min(sqnr_db(weight[part], rounded[part]) for part in (slice(32), slice(32, 64))) > 17
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(
     "options", [{}, {"weight_bits": 4, "activation_bits": 5}, {"symmetric": True}], ids=str
 )
@@ -165,6 +166,7 @@ def test_an_operator_keeps_the_opset_that_it_needs(node, opset):
     assert sqnr_db(run_plain(model, data)[0], run_plain(exported, data)[0]) > 25
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(("kernel", "outputs", "channels"), [(3, 8, 4), (5, 8, 1), (3, 6, 1)])
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_small_stem_reads_four_channels(kernel, outputs, channels, bits):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import quantize
-from tests.quantize.targets.models import MODELS, grid_of, named
+from tests.quantize.targets.models import MODELS, named, scale_and_zero_point
 from tests.support import as_proto, images, nodes_of, normal, parse, run_plain, small_cnn, sqnr_db
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -45,7 +45,7 @@ def test_tensorrt(name, options):
     model = exported_for("tensorrt", name, **options)
     assert_plain_pairs(model)
     for node in nodes_of(model, "DequantizeLinear"):
-        _, zero_point = grid_of(node.outputs[0])
+        _, zero_point = scale_and_zero_point(node.outputs[0])
         assert zero_point.dtype.name == ("float8_e4m3fn" if "float8" in options else "int8")
         assert not zero_point.any()
         assert node.inputs[0].is_initializer() or zero_point.shape == ()
@@ -82,10 +82,10 @@ def test_qnn(name, bits):
         assert zero_point.dtype.name == f"uint{bits}"
         assert scale * (2**bits - 1) >= 1e-4
     for layer in weighted_layers(model):
-        scale, zero_point = grid_of(layer.inputs[1])
+        scale, zero_point = scale_and_zero_point(layer.inputs[1])
         expected = ("int8", 1) if layer.op_type.startswith("Conv") else ("uint8", 0)
         assert (zero_point.dtype.name, scale.ndim) == expected
-        assert all(grid_of(bias)[1].dtype.name == "int32" for bias in layer.inputs[2:])
+        assert all(scale_and_zero_point(bias)[1].dtype.name == "int32" for bias in layer.inputs[2:])
     # Attention and the Gelu of five operators stay float. All else is in complete groups.
     loose = set()
     for node in model.graph:
@@ -103,16 +103,19 @@ def test_qnn(name, bits):
 @pytest.mark.parametrize(
     ("bits", "sigmoid", "tanh"), [(16, (2**-16, 0), (2**-15, 32768)), (8, (2**-8, 0), (2**-7, 128))]
 )
-def test_qnn_has_fixed_grids(bits, sigmoid, tanh):
+def test_qnn_has_fixed_scales_and_zero_points(bits, sigmoid, tanh):
     model = exported_for("qnn", "branching", activation_bits=bits)
-    assert grid_of(named(model, "gated").inputs[0]) == sigmoid
-    assert grid_of(named(model, "head").inputs[0]) == tanh
+    assert scale_and_zero_point(named(model, "gated").inputs[0]) == sigmoid
+    assert scale_and_zero_point(named(model, "head").inputs[0]) == tanh
 
 
 def test_qnn_has_no_tiny_range():
     model = parse("g (float[N, 4] x) => (float[N, 4] y) { y = MatMul (x, w) }", w=normal(0, 4, 4, scale=1e-6))
     exported = quantize.quantize_model(model, {"x": normal(1, 8, 4, scale=1e-6)}, target="qnn")
-    assert all(grid_of(node.outputs[0])[0] * 255 >= 1e-4 for node in nodes_of(exported, "DequantizeLinear"))
+    assert all(
+        scale_and_zero_point(node.outputs[0])[0] * 255 >= 1e-4
+        for node in nodes_of(exported, "DequantizeLinear")
+    )
 
 
 def test_qnn_warns_of_free_sizes(caplog):
@@ -120,13 +123,13 @@ def test_qnn_warns_of_free_sizes(caplog):
     assert "qnn needs fixed shapes, and the input 'image'" in caplog.text
 
 
-def test_openvino_shares_grids():
+def test_openvino_shares_scales_and_zero_points():
     model = exported_for("openvino", "branching")
     assert_plain_pairs(model)
     left, right = named(model, "join").inputs
     assert is_dequantized(left)
     assert is_dequantized(right)
-    assert grid_of(left) == grid_of(right)
+    assert scale_and_zero_point(left) == scale_and_zero_point(right)
     assert named(model, "inner").inputs[0].producer().name == "join"
     assert named(model, "gate").inputs[0].producer().name == "pool"
 
@@ -142,6 +145,7 @@ def openvino(monkeypatch):
     )
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(
     "options",
     [

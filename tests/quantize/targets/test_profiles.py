@@ -9,7 +9,7 @@ import quantize
 from quantize import QuantizeError
 from quantize.cli import main
 from quantize.targets import registry
-from tests.quantize.targets.models import grid_of, named
+from tests.quantize.targets.models import named, scale_and_zero_point
 from tests.support import as_proto, images, normal, parse, small_cnn
 
 NPU = quantize.Target(
@@ -91,7 +91,11 @@ def test_a_registered_target_travels_with_the_graph(tmp_path):
     del registry._registered["npu"]
     exported = quantize.export(quantize.calibrate(tmp_path / "graph.onnx", images(16)))
     x, weight, bias = named(exported, "block/pointwise").inputs
-    assert [grid_of(each)[1].dtype.name for each in (x, weight, bias)] == ["int8", "int8", "int32"]
+    assert [scale_and_zero_point(each)[1].dtype.name for each in (x, weight, bias)] == [
+        "int8",
+        "int8",
+        "int32",
+    ]
     assert np.abs(weight.producer().inputs[0].const_value.numpy()).max() == 31
 
 

@@ -26,7 +26,7 @@ def gain_db(model, before, after, data):
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
-def test_default_rates_improve_the_export_on_new_data(optimizer):
+def test_default_learning_rates_improve_the_export_on_new_data(optimizer):
     graph = calibrated(small_cnn(), images(256), activation_bits=5)
     trained = quantize.train(graph, images(256), steps=60, optimizer=optimizer)
     assert gain_db(small_cnn(), graph, trained, images(256, seed=7)) > 3
@@ -45,6 +45,7 @@ def test_a_model_that_only_returns_an_index_distills_its_scores():
     assert report.losses[report.best_step] < 0.7 * report.losses[0]
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("ending", ["Identity", "Softmax"])
 @pytest.mark.parametrize("form", ["indices", "one-hot"])
 def test_cross_entropy_is_that_of_the_probabilities(ending, form):
@@ -68,6 +69,7 @@ def test_labels_can_teach_what_the_float_model_never_knew():
     assert np.mean(run_plain(quantize.export(trained), fresh)[0].argmax(1) == (fresh["x"][:, 0] > 0)) > 0.95
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("batch", ["N", 1, 4])
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
 def test_updates_follow_the_textbook_whatever_batch_size_the_model_fixes(optimizer, batch):

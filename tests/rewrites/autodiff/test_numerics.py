@@ -1,4 +1,4 @@
-"""Points that finite differences cannot judge: singularities, ties, masks and other float types."""
+"""Points that finite differences cannot check: singularities, ties, masks and other float types."""
 
 import numpy as np
 import onnx
