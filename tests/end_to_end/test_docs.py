@@ -34,7 +34,7 @@ WITH_EXAMPLES = {
     "targets.md": "npu.onnx",
     "training.md": None,
 }
-SLOW_PAGES = {"data.md", "preparing.md"}
+SLOW_PAGES = {"data.md", "models.md", "preparing.md", "scripts.md"}
 # These have tests of their own, here or beside their subject, or show a syntax or a benchmark.
 TESTED_ELSEWHERE = {
     "calibration.md",

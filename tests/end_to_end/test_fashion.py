@@ -25,6 +25,7 @@ def test_eight_bits_agree_with_float_and_run_on_integer_kernels(test_images):
     assert (kernels["QuantizeLinear"], kernels["DequantizeLinear"]) == (1, 0)
 
 
+@pytest.mark.full
 def test_training_wins_back_agreement_at_four_bits_and_ships_what_it_trained(test_images):
     data = model_inputs("train")
     prepared = quantize.create_training_graph(MODEL, weight_bits=4, activation_bits=4)
