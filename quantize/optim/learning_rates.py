@@ -20,6 +20,8 @@ _VECTOR_RATE = 0.01
 _RANGE_RATE = 0.03
 _LARGEST_ERROR = 0.3
 _FEW_STEPS = 15
+# An element this many times the median one does not count towards a vector's size.
+_OUTLIER_FACTOR = 100
 
 
 def choose_learning_rates(
@@ -52,9 +54,17 @@ def choose_learning_rates(
 def _unit(parameter: Array, channel_axis: int | None) -> Array:
     """The parameter's learning rate for an error of 1."""
     if sum(size > 1 for size in parameter.shape) <= 1:
-        return np.array(_VECTOR_RATE * np.sqrt(np.mean(np.square(parameter, dtype=np.float64))))
+        return np.array(_VECTOR_RATE * _usual_size(parameter))
     others = tuple(axis for axis in range(parameter.ndim) if axis != (channel_axis or 0) % parameter.ndim)
     size = np.sqrt(np.mean(np.square(parameter), others if channel_axis is not None else None, keepdims=True))
     # The updates of one channel's weights are correlated, so their effect on its output grows with their number.
     unit: Array = _WEIGHT_RATE * size / math.sqrt(math.prod(parameter.shape[axis] for axis in others))
     return unit
+
+
+def _usual_size(vector: Array) -> float:
+    """Return the root mean square without outliers, one of which would set the rate for all channels."""
+    sizes = np.abs(vector, dtype=np.float64)
+    if sizes.any():
+        sizes = sizes[sizes <= _OUTLIER_FACTOR * np.median(sizes[sizes > 0])]
+    return float(np.sqrt(np.mean(np.square(sizes))))
