@@ -41,11 +41,11 @@ def load_model(source: ModelSource) -> ir.Model:
     except ValueError:
         raise QuantizeError("the model's nodes form a cycle; export it again") from None
     NameFixPass()(model)
-    _rename_twins_in_bodies(model.graph)
+    _rename_duplicates_in_bodies(model.graph)
     return model
 
 
-def _rename_twins_in_bodies(graph: ir.Graph) -> None:
+def _rename_duplicates_in_bodies(graph: ir.Graph) -> None:
     """Make names unique across bodies. ONNX lets two bodies use one name, but passes look values up by name."""
     if not (bodies := list(graph.subgraphs())):
         return

@@ -33,7 +33,7 @@ def run(trial: Trial, folder: Path) -> dict[str, float]:
         figures = {"seconds": time.perf_counter() - start}
         if trial.table in TIMED_TABLES:
             figures["latency"] = latency(folder, output, trial.runtime)
-        return figures | score(folder, output, folder / trial.judged_on, trial.runtime)
+        return figures | score(folder, output, folder / trial.scored_on, trial.runtime)
 
 
 def markdown(rows: list[list[str]]) -> str:

@@ -26,7 +26,7 @@ class Trial:
     setting: str
     write: Callable[[Path, Path], None]
     # Calibrators are compared on training samples that they did not see, as the default is chosen by that.
-    judged_on: str = "test.npz"
+    scored_on: str = "test.npz"
     runtime: Runtime = onnxruntime
 
     @property
@@ -94,5 +94,5 @@ def trials() -> Iterator[Trial]:
     for model in MODELS:
         for calibrator in CALIBRATORS:
             yield Trial(
-                "calibrators", model, calibrator, ours(calibrator=calibrator), judged_on="validation.npz"
+                "calibrators", model, calibrator, ours(calibrator=calibrator), scored_on="validation.npz"
             )

@@ -88,7 +88,7 @@ def _is_correctable(graph: ir.Graph, record: Record, options: CalibrateOptions) 
     if any(quantizer.imported for quantizer in quantizers_in(graph)):
         if options.reconstruct or options.average_bits is not None:
             raise QuantizeError(
-                "the model keeps the grids that it came with; train it, or quantize the float model in its place"
+                "the model keeps the scales that it came with; train it, or quantize the float model in its place"
             )
         return False
     is_fresh = not record.originals and all(

@@ -81,7 +81,7 @@ def print_summary(summary: Summary, as_json: bool) -> None:
 
 def _plan_table(rows: list[PlanRow]) -> Table:
     table = Table(box=None, pad_edge=False)
-    for heading in ("Tensor", "Role", "Grid", "Bits", "Ranges", "Read by", "Note"):
+    for heading in ("Tensor", "Role", "Range from", "Bits", "Ranges", "Read by", "Note"):
         table.add_column(heading, overflow="fold")
     for row in rows:
         ranges = ("per tensor" if row.axis is None else f"axis {row.axis}") + (

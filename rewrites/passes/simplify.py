@@ -80,7 +80,7 @@ def replace_qdq_by_clip(op: Builder) -> None:
                 node.replace_input_with(index, value)
             replaced += 1
     if replaced:
-        logger.warning("%d tensors were quantized already; they get new grids", replaced)
+        logger.warning("%d tensors were quantized already; they get new scales", replaced)
 
 
 def _bounds_of_pair(quantize: ir.Node, dequantize: ir.Node) -> dict[str, float] | None:

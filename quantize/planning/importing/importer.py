@@ -39,7 +39,7 @@ def import_plan(model: ir.Model, target: Target, options: RewriteOptions) -> Pla
     if not rounded:
         return None
     if (reason := _reason_to_start_anew(rounded, target, options)) is not None:
-        logger.warning("the model's own grids are not kept, as %s", reason)
+        logger.warning("the model's own scales are not kept, as %s", reason)
         return None
     importer = _Importer(Plan(graph, options, {}, {}))
     for region in regions:

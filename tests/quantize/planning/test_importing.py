@@ -235,9 +235,9 @@ def test_fine_tuning_moves_the_weights_and_keeps_the_scales(tmp_path, source):
 def test_other_widths_give_new_scales(tmp_path, caplog):
     model = by_onnxruntime(tmp_path, small_cnn(), images(16))
     exported = quantize.quantize_model(model, images(16), weight_bits=4)
-    assert "own grids are not kept, as 4 bits were asked for" in caplog.text
+    assert "own scales are not kept, as 4 bits were asked for" in caplog.text
     assert {array.dtype.name for array in initializers(exported).values() if array.ndim > 1} == {"int4"}
-    with pytest.raises(QuantizeError, match="keeps the grids that it came with"):
+    with pytest.raises(QuantizeError, match="keeps the scales that it came with"):
         quantize.quantize_model(model, images(16), reconstruct=True)
 
 
