@@ -1,18 +1,11 @@
 """Write timm/resnet18.a1_in1k as model.onnx, and a folder of ImageNet images as train.npz and test.npz."""
 
-import csv
-import zipfile
-from pathlib import Path
-
 import numpy as np
 import onnx_ir as ir
 from huggingface_hub import hf_hub_download
-from PIL import Image
 from safetensors.numpy import load_file
 
-from models.recipes import folders, write_splits
-
-MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+from models.recipes import IMAGES_HELP, folders, write_image_splits
 
 
 class ResNet:
@@ -61,19 +54,8 @@ class ResNet:
         )
 
 
-def read_images(folder: Path, parity: int) -> dict[str, np.ndarray]:
-    """The images of the even or of the odd classes."""
-    with (folder / "labels.csv").open(encoding="utf-8") as table:
-        rows = [row for row in csv.DictReader(table) if int(row["class_index"]) % 2 == parity]
-    with zipfile.ZipFile(folder / "images.zip") as archive:
-        pixels = np.stack([np.asarray(Image.open(archive.open(row["file"])).convert("RGB")) for row in rows])
-    images = np.ascontiguousarray(((pixels / np.float32(255) - MEAN) / STD).transpose(0, 3, 1, 2))
-    return {"image": images, "labels": np.array([int(row["class_index"]) for row in rows])}
-
-
 if __name__ == "__main__":
-    data, output = folders(__doc__, "a folder with images.zip and labels.csv")
+    data, output = folders(__doc__, IMAGES_HELP)
     weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
     ir.save(ResNet(weights).model(), output / "model.onnx")
-    # The halves share no class, so the training half's labels would only mislead.
-    write_splits(output, {"image": read_images(data, 0)["image"]}, read_images(data, 1))
+    write_image_splits(data, output)
