@@ -14,7 +14,7 @@ import onnxruntime as ort
 
 from rewrites.errors import QuantizeError, one_line
 from rewrites.skeleton import large_initializers, skeleton_of
-from rewrites.values import Array, name_of
+from rewrites.values import Array, attribute, is_op, name_of
 
 _FATAL_ONLY = 4
 _CACHE_LINE = 64
@@ -136,7 +136,12 @@ class Program:
         # Left on, this would fuse the Q/DQ pairs of a simulation into kernels that round differently.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         with explained("onnxruntime cannot load the model"):
-            self._session = ort.InferenceSession(proto.SerializeToString(), options, list(settings.providers))
+            self._session = ort.InferenceSession(
+                proto.SerializeToString(),
+                options,
+                list(settings.providers),
+                disabled_optimizers=_harmful_optimizers(model),
+            )
         self._quiet = ort.RunOptions()
         self._quiet.log_severity_level = _FATAL_ONLY
         self._bindings: dict[tuple[int, ...], ort.IOBinding] = {}
@@ -172,6 +177,17 @@ class Program:
             store = self._stores[0]
             binding.bind_ortvalue_output(output, _to_ort(store.sides[store.side ^ 1][variable]))
         return binding
+
+
+def _harmful_optimizers(model: ir.Model) -> list[str]:
+    """onnxruntime moves a Transpose past a cubic Resize, whose kernel then refuses the layout.
+
+    A default session escapes that where it folds the Resize first, which it cannot with weights that are fed.
+    """
+    resizes = (node for node in model.graph.all_nodes() if is_op(node, "Resize"))
+    if any(attribute(node, "mode") == "cubic" for node in resizes):
+        return ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
+    return []
 
 
 def _aligned_copy(array: Array) -> Array:

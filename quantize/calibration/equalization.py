@@ -5,6 +5,8 @@ channel c by s[c] and multiplying the weights that read it by s[c] leaves the fl
 is folded into the layer before where possible (cross-layer equalization), and is one Mul elsewhere (SmoothQuant).
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -17,22 +19,24 @@ from quantize.graph.quantizer import Quantizer
 from quantize.graph.record import Record, editing_record
 from quantize.operators.grid import NUMPY
 from rewrites.builder import Builder
-from rewrites.values import Array, array_of, assign, input_of, name_of
+from rewrites.values import Array, array_of, assign, input_of, is_op, name_of
 
 # Each pair (a, b) gives the candidate s = (size of the activation) ** a / (size of the weights) ** b.
-_EXPONENTS = ((0.25, 0), (0.5, 0), (0.75, 0), (0.25, 0.75), (0.5, 0.5), (0.75, 0.25))
+EXPONENTS = ((0.25, 0), (0.5, 0), (0.75, 0), (0.25, 0.75), (0.5, 0.5), (0.75, 0.25))
 # A site is rescaled only if the predicted noise falls by this factor.
 _LEAST_GAIN = 1.25
 # A channel that was silent on the samples must not be amplified without bound.
 _SMALLEST_SHARE = 1e-4
-_FEWEST_SAMPLES = 16
+FEWEST_SAMPLES = 16
+# The name of the factors of an added Mul ends in this.
+_EQUALIZER = "/equalizer"
 # A channel's range is extrapolated to this many batches, so that a rarely active one is not clipped.
 _EXPECTED_BATCHES = 1024
 
 
 def equalize(model: ir.Model, quantizers: set[Quantizer], source: Source) -> list[str]:
     """Rescale the inputs of these quantizers where that lowers the noise, and return the rescaled tensors' names."""
-    if len(source.indices) < _FEWEST_SAMPLES:
+    if len(source.indices) < FEWEST_SAMPLES:
         return []
     graph = model.graph
     # The step of float8 grows with the value, so large channels cost the small ones no precision.
@@ -46,18 +50,20 @@ def equalize(model: ir.Model, quantizers: set[Quantizer], source: Source) -> lis
         # Rescaling across a Clip is inexact on new data. Those sites go last, and the teacher keeps the weights
         # from before them.
         for site in sorted(sites, key=lambda site: site.ceiling < np.inf):
-            if (factors := _best_factors(site, observers, validation)) is not None:
+            if (factors := best_factors(site, observers, validation)) is not None:
                 changed += [name_of(quantizer.x) for quantizer in site.quantizers]
-                _apply(op, record, site, factors)
+                apply_factors(op, record, site, factors)
     graph.sort()
     return changed
 
 
-def _best_factors(
+def best_factors(
     site: EqualizationSite,
     observers: dict[Quantizer, RangeObserver],
     validation: dict[Quantizer, RangeObserver],
+    exponents: Sequence[tuple[float, float]] = EXPONENTS,
 ) -> Array | None:
+    """Return the factors with the least predicted noise on the `validation` ranges, or None if they gain little."""
     ranges = {
         q: np.clip(observers[q].expected_range(_EXPECTED_BATCHES), None, site.ceiling)
         for q in site.quantizers
@@ -78,7 +84,7 @@ def _best_factors(
         )
 
     candidates = []
-    for of_activation, of_weights in _EXPONENTS:
+    for of_activation, of_weights in exponents:
         factors = shares**of_activation / columns**of_weights
         factors *= (shares / factors).max()
         # A channel that reaches the Clip must go on being clipped there.
@@ -115,7 +121,9 @@ class _ColumnSizes:
         return float(from_weights + step**2 * (self._energies @ np.square(factors, dtype=np.float64)))
 
 
-def _apply(op: Builder, record: Record, site: EqualizationSite, factors: Array) -> None:
+def apply_factors(op: Builder, record: Record, site: EqualizationSite, factors: Array) -> None:
+    """Divide the site's channels by the factors, and undo that in its readers."""
+
     def change(parameter: ir.Value, array: Array) -> None:
         if site.ceiling < np.inf:
             record.keep_original(op, parameter)
@@ -131,5 +139,18 @@ def _apply(op: Builder, record: Record, site: EqualizationSite, factors: Array) 
             change(writer.bias, array_of(writer.bias) / factors)
     if not site.writers:
         node, x = site.quantizers[0].node, site.quantizers[0].x
+        inverse = (1 / factors).reshape(site.readers[0].channel_shape)
         with op.scope(f"{x.name}/equalize"):
-            node.replace_input_with(0, op.Mul(x, op.initializer(f"{x.name}/equalizer", 1 / factors)))
+            node.replace_input_with(0, op.Mul(x, op.initializer(f"{x.name}{_EQUALIZER}", inverse)))
+
+
+def remove_equalizer(x: ir.Value, readers: Sequence[CorrectableLayer]) -> None:
+    """If `apply_factors` made x with a Mul, fold that back into the weights. `readers` must be all that read x."""
+    product = x.producer()
+    if product is None or not is_op(product, "Mul") or not name_of(input_of(product, 1)).endswith(_EQUALIZER):
+        return
+    inverse = array_of(input_of(product, 1))
+    for layer in readers:
+        matrices = layer.matrices()
+        assign(layer.parameter, layer.layout.as_weight(matrices * inverse.reshape(len(matrices), 1, -1, 1)))
+        layer.node.replace_input_with(0, product.inputs[0])

@@ -39,6 +39,11 @@ class CorrectableLayer:
     def layout(self) -> MatrixLayout:
         return MatrixLayout.of(self.node, array_of(self.parameter).shape)
 
+    @property
+    def channel_shape(self) -> tuple[int, ...]:
+        """The shape in which a vector broadcasts along the channels of its input or output."""
+        return -1, *[1] * (len(self.layout.weight_shape) - 2)
+
     def matrices(self) -> Array:
         return self.layout.as_matrices(array_of(self.parameter))
 

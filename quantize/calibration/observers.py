@@ -25,10 +25,10 @@ _GUMBEL_SCALE_PER_DEVIATION = math.sqrt(6) / math.pi
 
 
 class RangeObserver:
-    """Observes the range of one tensor, or of each of its channels. Every range includes 0."""
+    """Observes the range of one tensor, or of each of its channels."""
 
     def __init__(self) -> None:
-        self.low = self.high = np.zeros((), np.float32)
+        self.low, self.high = np.array(np.inf, np.float32), np.array(-np.inf, np.float32)
         self._batches, self._weight = 0, 0.0
         # These are moving averages over the batches of the two ends, of their squares, and of the mean square.
         self._averages: list[Array] = [np.zeros(())] * 5
@@ -96,6 +96,7 @@ def observe_ranges(
     axes: Mapping[Quantizer, int | None],
     source: Source,
     partners: Partners = MappingProxyType({}),
+    include_zero: bool = True,
 ) -> dict[Quantizer, RangeObserver]:
     """Observe each quantizer's input in the float model: per tensor, or per channel along the given axis."""
     if not axes:
@@ -112,6 +113,8 @@ def observe_ranges(
                 raise QuantizeError(
                     f"the float model computes NaN or infinity in '{quantizer.x.name}' on this data; check its scaling"
                 )
+            if not include_zero and size:
+                low, high = least, greatest
             observer.update(low, high, energy.astype(np.float64) * energy.size / max(int(size), 1))
     return observers
 

@@ -8,6 +8,9 @@ from rewrites.errors import QuantizeError
 from rewrites.options import Flag, check_choice, check_count
 
 Calibrator = Literal["auto", "minmax", "ema", "percentile", "mse", "entropy"]
+# How a quantizer between a float operator and an integer layer rounds, and in which precision a layer computes.
+Form = Literal["static", "rescaled", "dynamic", "16-bit"]
+Precision = Form | Literal["float"]
 
 DEFAULT_SAMPLE_LIMIT = 1024
 # Below this bit width, clipping a few outliers costs less than rounding all values more coarsely.
@@ -44,3 +47,5 @@ class CalibrationReport:
     narrowed: list[str] = field(default_factory=list)
     # Layers whose bias or rounding makes up for the error.
     compensated: list[str] = field(default_factory=list)
+    # For each layer whose precision calibration was free to choose, that choice.
+    precision: dict[str, Precision] = field(default_factory=dict)

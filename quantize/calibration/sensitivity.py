@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from quantize.calibration.backward import BackwardPass
 from quantize.calibration.search import best_range_for_weight
 from quantize.calibration.source import Source
 from quantize.graph.modes import float_model
@@ -20,10 +21,9 @@ from quantize.graph.roles import Roles
 from quantize.graph.weight_ranges import by_channel, full_range, quantized_weights
 from quantize.operators.channels import Channels
 from quantize.operators.grid import NUMPY
-from rewrites.autodiff import GradientBuilder, prepare_for_gradients
-from rewrites.editing import keep_outputs
+from rewrites.builder import Builder
 from rewrites.errors import QuantizeError
-from rewrites.values import Array, name_of, values_by_name
+from rewrites.values import Array, name_of
 
 LOW_BITS, HIGH_BITS = 4, 8
 SAMPLES_TO_PROBE = 128
@@ -84,24 +84,17 @@ def _traces_by_channel(
         )
     probe = float_model(model, original=False, outputs=heads)
     forward = source.backend.open(probe.clone())
-    probe = prepare_for_gradients(probe)
-    op = GradientBuilder(probe.graph, "sensitivity", on_missing=lambda _: None)
-    values = values_by_name(probe.graph)
-    present = [quantizer for quantizer in quantizers if quantizer.x.name in values]
-    seeds = [(y, op.input("signs", like=y)) for y in probe.graph.outputs]
-    gradients = op.backpropagate(list(probe.graph), seeds, [values[name_of(q.x)] for q in present])
-    squares = {
-        quantizer: Channels(gradient, quantizer.axis).gather(op, "ReduceSum", op.Mul(gradient, gradient))
-        for quantizer, gradient in zip(present, gradients, strict=True)
-        if gradient is not None
-    }
-    if not squares:
-        return {}
-    keep_outputs(probe.graph, list(squares.values()))
-    backward = source.backend.open(probe)
+    axes = {name_of(quantizer.x): quantizer.axis for quantizer in quantizers}
 
+    def squares(op: Builder, name: str, _: ir.Value, gradient: ir.Value | None) -> list[ir.Value]:
+        if gradient is None:
+            return []
+        return [Channels(gradient, axes[name]).gather(op, "ReduceSum", op.Mul(gradient, gradient))]
+
+    backward = BackwardPass(probe, list(axes), squares, source.backend)
     rng, own = np.random.default_rng([source.seed, source.ranks.rank]), source.share()
-    totals, probes = [np.zeros(())] * len(squares), 0
+    totals: dict[str, Array] = {}
+    probes = 0
     while probes < _FEWEST_PROBES:
         count = 0
         for batch in own.watched_batches("Probing sensitivity"):
@@ -109,14 +102,13 @@ def _traces_by_channel(
             signs = [
                 _scaled_signs(rng, y, roles.real_positions(batch.inputs, y), len(heads)) for y in outputs
             ]
-            results = backward.run(
-                batch.inputs | {name_of(u): s for (_, u), s in zip(seeds, signs, strict=True)}
-            )
-            totals = [total + results[name_of(y)] for total, y in zip(totals, squares.values(), strict=True)]
+            for name, (square,) in backward.run(batch.inputs, signs).items():
+                totals[name] = totals.get(name, np.zeros(())) + square
             count += 1
         probes += sum(source.ranks.gather(count))
-    by_weight = zip(squares, *source.ranks.gather(totals), strict=True)
-    return {quantizer: 2 * sum(parts, np.zeros(())) / probes for quantizer, *parts in by_weight}
+    by_rank = source.ranks.gather(totals)
+    parts = {q: [each[name_of(q.x)] for each in by_rank if q.x.name in each] for q in quantizers}
+    return {quantizer: 2 * sum(own, np.zeros(())) / probes for quantizer, own in parts.items() if own}
 
 
 def _scaled_signs(rng: np.random.Generator, y: Array, real: Array | None, outputs: int) -> Array:

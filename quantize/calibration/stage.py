@@ -1,20 +1,28 @@
 """The steps of calibration, in their order."""
 
 import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from quantize.calibration.correction import changes_rounding, correct_layers
 from quantize.calibration.equalization import equalize
+from quantize.calibration.held_out import simulated_errors
 from quantize.calibration.mixed_precision import narrow_to_budget
 from quantize.calibration.options import FINE_GRID_BITS, CalibrateOptions, CalibrationReport
+from quantize.calibration.outliers import without_outliers
+from quantize.calibration.precision.chooser import PrecisionChooser
+from quantize.calibration.precision.editing import apply_choice
+from quantize.calibration.precision.structure import Choice, activation_quantizers
 from quantize.calibration.ranges import set_activation_ranges, set_weight_ranges
 from quantize.calibration.sensitivity import SAMPLES_TO_PROBE
 from quantize.calibration.source import Source
-from quantize.calibration.widening import WIDENED_BITS, find_tensors_to_widen
 from quantize.graph.modes import has_training_only_parts
 from quantize.graph.quantizer import Quantizer, quantizers_in, thread_state, unthread_state
 from quantize.graph.record import LEARNED_RANGES, Record, editing_record
+from quantize.metrics.fidelity import worst_excess
 from quantize.targets.registry import target_of
 from rewrites.editing import prune
 from rewrites.errors import QuantizeError
@@ -23,16 +31,30 @@ from rewrites.values import name_of
 logger = logging.getLogger("onnx_qat")
 
 # Each step uses at most this many samples.
-_SAMPLES_TO_WIDEN, _SAMPLES_TO_CORRECT, _SAMPLES_TO_RECONSTRUCT = 8, 128, 512
+_SAMPLES_TO_MEASURE, _SAMPLES_TO_CORRECT, _SAMPLES_TO_RECONSTRUCT = 32, 128, 512
+# The error that the activations may add, in the outputs' tolerances, for each attempt. The weights get the rest.
+_BUDGETS = (0.5, 0.12, 0.0)
+# An attempt that misses the tolerances takes the place of a faster one only if it has this much less error.
+_LEAST_GAIN = 1.5
+
+# It says whether a calibrated graph meets the user's gate. All ranks call it.
+Acceptance = Callable[[ir.Model], bool]
 
 
-def calibrate_in_place(model: ir.Model, options: CalibrateOptions, source: Source) -> CalibrationReport:
+def calibrate_in_place(
+    model: ir.Model,
+    options: CalibrateOptions,
+    source: Source,
+    held_out: Source,
+    accepts: Acceptance | None = None,
+) -> CalibrationReport:
     """Set every range that is observed, learned or unset, from the float model."""
-    graph, report = model.graph, CalibrationReport(len(source.indices))
-    record = Record.of(graph)
+    graph, record = model.graph, Record.of(model.graph)
     activations, weights = _adjustable(graph, record)
-    correctable = _is_correctable(graph, record, options)
-    corrects = correctable and options.calibrator == "auto"
+    corrects = _is_correctable(graph, record, options) and options.calibrator == "auto"
+    if options.calibrator == "auto" and activations:
+        source = without_outliers(model, source)
+    report = CalibrationReport(len(source.indices))
 
     if corrects:
         report.equalized = equalize(model, set(activations), source.at_most(_SAMPLES_TO_CORRECT))
@@ -44,25 +66,89 @@ def calibrate_in_place(model: ir.Model, options: CalibrateOptions, source: Sourc
             # With so few levels, one more level gains over half a decibel.
             if quantizer.grid.signed and quantizer.grid.num_bits < FINE_GRID_BITS:
                 quantizer.use_lowest_level()
-    searched = set_activation_ranges(model, activations, options.calibrator, source)
-    searched += set_weight_ranges(model, weights, options.calibrator)
-    if corrects:
-        candidates = [q for q in quantizers_in(graph) if q.width_is_free and not q.is_weight]
-        widened = find_tensors_to_widen(model, candidates, source.at_most(_SAMPLES_TO_WIDEN))
-        for quantizer in widened:
-            quantizer.set_width(WIDENED_BITS)
-            logger.warning(
-                "'%s' gets %d bits: at 8 it caused most of the error", quantizer.x.name, WIDENED_BITS
-            )
-        set_activation_ranges(model, [q for q in widened if not q.is_fixed], "auto", source)
-        report.widened = [name_of(quantizer.x) for quantizer in widened]
+    _stop_observing(graph, set_activation_ranges(model, activations, options.calibrator, source))
+
+    held_out = held_out.at_most(_SAMPLES_TO_MEASURE)
+    chooser = PrecisionChooser(model, source, held_out) if corrects else None
+    if chooser is None or not chooser.has_options:
+        report.compensated = _calibrate_weights(model, options, source, corrects)
+        return report
+    best = _best_attempt(model, options, chooser, (source, held_out), accepts)
+    model.graph, report.compensated = best.model.graph, best.compensated
+    report.precision = best.choice.precisions(chooser.structure)
+    wide = (
+        each
+        for each in activation_quantizers(model.graph).items()
+        if best.choice.form_of(each[0]) == "16-bit"
+    )
+    report.widened = [name_of(quantizer.x) for _, quantizer in wide]
+    return report
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    model: ir.Model
+    choice: Choice
+    compensated: list[str]
+
+
+def _best_attempt(
+    model: ir.Model,
+    options: CalibrateOptions,
+    chooser: PrecisionChooser,
+    sources: tuple[Source, Source],
+    accepts: Acceptance | None,
+) -> _Attempt:
+    """Finish copies of the model with ever more precise activations, until one is good on the held-out samples."""
+    source, held_out = sources
+    # Coarse weights make an error that no activation can mend, so only a gate is then a reason to try again.
+    has_fine_weights = all(
+        q.grid.num_bits >= FINE_GRID_BITS for q in quantizers_in(model.graph) if q.is_weight
+    )
+    best, least, tried = None, math.inf, []
+    for budget in _BUDGETS:
+        if (choice := chooser.choose(budget)) in tried:
+            continue
+        tried.append(choice)
+        attempt = _finish(model.clone(), options, chooser, choice, source)
+        if best is None and not (chooser.can_improve(choice) and (has_fine_weights or accepts)):
+            return attempt
+        excess = worst_excess(simulated_errors(attempt.model, held_out))
+        logger.debug("budget %s: the error is %.2f times the tolerance", budget, excess)
+        passes = accepts is None or accepts(attempt.model)
+        if passes and (excess <= 1 or not has_fine_weights):
+            return attempt
+        if best is None or excess * _LEAST_GAIN < least or (accepts is not None and excess < least):
+            best, least = attempt, excess
+    assert best is not None
+    return best
+
+
+def _finish(
+    model: ir.Model, options: CalibrateOptions, chooser: PrecisionChooser, choice: Choice, source: Source
+) -> _Attempt:
+    apply_choice(model, chooser.structure, choice, chooser.rescalings)
+    quantizers = [(each, choice.form_of(name)) for name, each in activation_quantizers(model.graph).items()]
+    set_activation_ranges(
+        model, [q for q, form in quantizers if form == "16-bit" and not q.is_fixed], "auto", source
+    )
+    # Observing would widen these ranges to where the function after them is flat.
+    _stop_observing(model.graph, [quantizer for quantizer, form in quantizers if form == "rescaled"])
+    return _Attempt(model, choice, _calibrate_weights(model, options, source, corrects=True))
+
+
+def _calibrate_weights(
+    model: ir.Model, options: CalibrateOptions, source: Source, corrects: bool
+) -> list[str]:
+    """Set the weights' ranges, then correct their layers. Return the names of those that were corrected."""
+    weights, layers = _adjustable(model.graph, Record.of(model.graph))[1], []
+    searched = set_weight_ranges(model, weights, options.calibrator)
     if corrects or options.reconstruct:
         limit = _SAMPLES_TO_RECONSTRUCT if options.reconstruct else _SAMPLES_TO_CORRECT
         layers = correct_layers(model, weights, options.reconstruct, source.at_most(limit))
         searched += [layer.weight for layer in layers if changes_rounding(layer, options.reconstruct)]
-        report.compensated = [layer.node.name or "" for layer in layers]
-    _stop_observing(graph, searched)
-    return report
+    _stop_observing(model.graph, searched)
+    return [layer.node.name or "" for layer in layers]
 
 
 def _is_learned(quantizer: Quantizer, learned: set[str]) -> bool:

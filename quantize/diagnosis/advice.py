@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from quantize.calibration.options import FINE_GRID_BITS
-from quantize.calibration.widening import WIDENED_BITS
+from quantize.calibration.precision.editing import WIDE_BITS
 from quantize.diagnosis.findings import Diagnosis, LayerFindings
 from quantize.metrics.comparison import Comparison
 from quantize.planning.plan_file import rule_as_toml
@@ -128,8 +128,8 @@ def _remedy(layer: LayerFindings, only_8_bits: bool) -> tuple[str, LayerSettings
         causes.append(f"its {layer.activation_bits}-bit activations{clipped}")
         if layer.activation_bits < DEFAULT_BITS:
             settings = replace(settings, activation_bits=DEFAULT_BITS)
-        elif layer.is_layer and layer.activation_bits < WIDENED_BITS and not only_8_bits:
-            settings = replace(settings, activation_bits=WIDENED_BITS)
+        elif layer.is_layer and layer.activation_bits < WIDE_BITS and not only_8_bits:
+            settings = replace(settings, activation_bits=WIDE_BITS)
         else:
             settings = _SKIP
     return "mostly through " + " and ".join(causes), _SKIP if settings.skip else settings

@@ -12,8 +12,9 @@ from quantize.exporting.fusion_barriers import (
     should_stay_float,
 )
 from quantize.exporting.integers import Pairs, opset_for
+from quantize.exporting.row_scales import move_row_scales
 from quantize.exporting.stems import pad_stems
-from quantize.exporting.weights import write_bias, write_weight
+from quantize.exporting.weights import float_uses_of_weights, write_bias, write_weight
 from quantize.graph.bias import rounded_biases
 from quantize.graph.dataflow import origin_of
 from quantize.graph.quantizer import Quantizer, quantizers_in
@@ -24,6 +25,7 @@ from rewrites.bodies import detach_bodies
 from rewrites.builder import DOMAIN, Builder
 from rewrites.editing import prune, replace_value
 from rewrites.errors import QuantizeError, describe
+from rewrites.layers import LINEAR_OPS
 from rewrites.passes.fold_constants import fold_constants
 from rewrites.passes.opset import with_opset
 from rewrites.passes.simplify import count_indices_from_start
@@ -42,6 +44,7 @@ def to_qdq(model: ir.Model, target: Target, fused_at_load: bool) -> ir.Model:
     unfolded += [quantizer.source for quantizer in quantizers_in(graph) if quantizer.blocks]
     fold_constants(model, set(map(name_of, unfolded)), keep_qdq=True)
     op, conventions = Builder(graph), target.conventions
+    move_row_scales(op)
     # An imported model keeps its form, except that the runtime must not give its float layers saturating weights.
     is_ours = not any(quantizer.imported for quantizer in quantizers_in(graph))
     barriers = conventions.needs_fusion_barriers
@@ -63,6 +66,8 @@ def to_qdq(model: ir.Model, target: Target, fused_at_load: bool) -> ir.Model:
 
 def _write(pairs: Pairs, barriers: bool) -> None:
     op, activations = pairs.op, ActivationWriter(pairs)
+    in_float = float_uses_of_weights(pairs)
+    float_layers = {use.layer for uses in in_float.values() for use in uses if is_op(use.layer, *LINEAR_OPS)}
     if pairs.target.static:
         count_indices_from_start(op)
     for bias in list(rounded_biases(op.graph)):
@@ -71,12 +76,12 @@ def _write(pairs: Pairs, barriers: bool) -> None:
         if (quantizer := Quantizer(node)) in pairs.parameters:
             with op.scope(name_of(quantizer.source)):
                 if constant_of(quantizer.source) is not None:
-                    write_weight(pairs, quantizer)
+                    write_weight(pairs, quantizer, in_float[quantizer])
                 else:
                     activations.write(quantizer)
         elif SHARES_GRID in node.metadata_props:
             activations.write_shared(node)
-        elif barriers and should_stay_float(node):
+        elif barriers and (should_stay_float(node) or node in float_layers):
             keep_float(op, node)
 
 

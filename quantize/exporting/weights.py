@@ -1,4 +1,7 @@
-"""Writes weights and biases as integers behind DequantizeLinear."""
+"""Writes weights and biases as integers: behind DequantizeLinear, or for float layers behind a Cast and a Mul."""
+
+from collections import defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -6,9 +9,12 @@ import onnx_ir as ir
 from quantize.exporting.integers import Pairs
 from quantize.graph.bias import RoundedBias
 from quantize.graph.blocks import Blocks
-from quantize.graph.quantizer import Quantizer
+from quantize.graph.dataflow import quantizer_behind
+from quantize.graph.quantizer import Quantizer, is_quantizer
+from quantize.targets.target import Target
 from rewrites.editing import replace_uses, replace_value
-from rewrites.values import Array, array_of, attribute, constant_of, input_of, is_op
+from rewrites.layers import WEIGHTED_OPS
+from rewrites.values import Array, array_of, attribute, constant_of, input_of, is_op, producer_of
 
 
 def write_bias(pairs: Pairs, bias: RoundedBias) -> None:
@@ -36,7 +42,65 @@ def _scale_in(pairs: Pairs, value: ir.Value) -> Array:
     return product
 
 
-def write_weight(pairs: Pairs, quantizer: Quantizer) -> None:
+@dataclass(frozen=True)
+class FloatUse:
+    """A layer that computes in float, and which of its inputs is the weight, perhaps after a Transpose."""
+
+    layer: ir.Node
+    index: int
+
+
+def float_uses_of_weights(pairs: Pairs) -> dict[Quantizer, list[FloatUse]]:
+    """Find the layers whose weights onnxruntime should turn into floats at load. Call before writing anything."""
+    found: dict[Quantizer, list[FloatUse]] = defaultdict(list)
+    if not pairs.target.conventions.runs_in_onnxruntime:
+        return found
+    for node in pairs.op.graph.all_nodes():
+        if not is_op(node, *WEIGHTED_OPS) or is_op(node, "Gather") or _reads_integers(node, pairs.target):
+            continue
+        for index, value in enumerate(node.inputs):
+            quantizer = None if value is None else _weight_behind(value)
+            if quantizer is None or quantizer.blocks or pairs.parameters[quantizer].zero_point.any():
+                continue
+            # For another tool's matrix product, onnxruntime has a kernel that its maker may have meant.
+            if not (quantizer.imported and is_op(node, "Gemm", "MatMul")) and not quantizer.grid.is_float8:
+                found[quantizer].append(FloatUse(node, index))
+    return found
+
+
+def _weight_behind(value: ir.Value) -> Quantizer | None:
+    node = value.producer()
+    if node is not None and is_op(node, "Transpose"):
+        node = input_of(node, 0).producer()
+    if node is None or not is_quantizer(node) or constant_of(node.inputs[0]) is None:
+        return None
+    return Quantizer(node)
+
+
+def _reads_integers(layer: ir.Node, target: Target) -> bool:
+    """Whether the layer can get an integer kernel, which it cannot inside If, Loop or Scan."""
+    if not is_op(layer, *target.layers):
+        return False
+    quantizers = [quantizer_behind(input_of(layer, index)) for index in (0, 1)]
+    return all(each is not None and each.node.graph is layer.graph for each in quantizers)
+
+
+def _write_float_uses(pairs: Pairs, quantizer: Quantizer, levels: ir.Value, uses: list[FloatUse]) -> None:
+    """onnxruntime folds a Cast and a Mul at load. It never folds a DequantizeLinear, and would run that each time."""
+    op, parameters = pairs.op, pairs.parameters[quantizer]
+    scale, rank = parameters.scale, array_of(quantizer.x).ndim
+    if parameters.axis is not None:
+        scale = scale.reshape(-1, *[1] * (rank - 1 - parameters.axis % rank))
+    weight = op.Mul(op.Cast(levels, to=ir.DataType.FLOAT), op.initializer(f"{quantizer.x.name}/scale", scale))
+    for use in uses:
+        before = producer_of(input_of(use.layer, use.index))
+        transposed = is_op(before, "Transpose")
+        use.layer.replace_input_with(
+            use.index, op.Transpose(weight, perm=attribute(before, "perm")) if transposed else weight
+        )
+
+
+def write_weight(pairs: Pairs, quantizer: Quantizer, float_uses: list[FloatUse]) -> None:
     if (blocks := quantizer.blocks) is not None:
         return _write_blocks(pairs, quantizer, blocks)
     op, parameters, weight = pairs.op, pairs.parameters[quantizer], constant_of(quantizer.x)
@@ -46,6 +110,8 @@ def write_weight(pairs: Pairs, quantizer: Quantizer) -> None:
     levels = op.initializer(f"{quantizer.x.name}/{stored.dtype.name}", stored)
     # The runtime folds this Cast at load and then fuses as usual; it has no fast kernels for 4 bits.
     widened = levels if levels.dtype == parameters.dtype else op.Cast(levels, to=parameters.dtype)
+    if float_uses:
+        _write_float_uses(pairs, quantizer, widened, float_uses)
     for reader in quantizer.y.consumers() if pairs.target.conventions.computes_on_levels else ():
         if is_op(reader, "Transpose"):
             order = attribute(reader, "perm", list(range(stored.ndim))[::-1])

@@ -216,6 +216,10 @@ class Quantizer:
         self.node.resize_inputs(FLOOR + 1)
         self.node.replace_input_with(FLOOR, floor)
 
+    def remove_floor(self) -> None:
+        if self.floor is not None:
+            self.node.resize_inputs(MAX + 1)
+
     def freeze(self) -> None:
         """Use the stored range from now on. Call `unthread_state` first, and `thread_state` afterwards."""
         if self.is_fixed:

@@ -1,19 +1,25 @@
 """What a model's inputs and outputs mean. Calibration, metrics and losses all get this from `Roles`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import onnx_ir as ir
 
+from quantize.graph.dataflow import origin_of
 from quantize.graph.quantizer import is_quantizer
 from quantize.graph.record import model_outputs
 from rewrites.errors import QuantizeError, suggest
-from rewrites.values import Array, attribute, input_of, is_float, is_op, name_of, required_inputs
+from rewrites.values import Array, attribute, input_of, is_float, is_op, name_of, rank_of, required_inputs
 
 # The input that marks real tokens, by the convention of Hugging Face's exporters.
 _PADDING_MASK = "attention_mask"
+_EMBEDDING_NAMES = re.compile("embed|hidden_state|pooler|feature", re.IGNORECASE)
+
+# What an output holds decides how its error is measured. None leaves that to its numbers.
+OutputKind = Literal["classes", "embedding", "values"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,7 @@ class Head:
     logits: str
     activation: str | None = None
     axis: int = -1
+    kind: OutputKind | None = None
 
     @property
     def has_classes(self) -> bool:
@@ -95,8 +102,26 @@ def _head_for(output: ir.Value, scores: ir.Value) -> Head:
     names = name_of(output), name_of(scores)
     last = _look_through(scores, "Identity", past_quantizers=True).producer()
     if last is None or not is_op(last, "Softmax", "LogSoftmax", "Sigmoid"):
-        return Head(*names, logits=name_of(scores))
-    return Head(*names, name_of(input_of(last, 0)), last.op_type, attribute(last, "axis", -1))
+        argmax = _look_through(output, "Cast", "Identity").producer()
+        if argmax is not None and is_op(argmax, "ArgMax"):
+            return Head(*names, name_of(scores), axis=attribute(argmax, "axis", 0), kind="classes")
+        return Head(*names, name_of(scores), kind=_kind_of(name_of(output), scores))
+    kind: OutputKind = "values" if last.op_type == "Sigmoid" else "classes"
+    return Head(*names, name_of(input_of(last, 0)), last.op_type, attribute(last, "axis", -1), kind)
+
+
+def _kind_of(name: str, scores: ir.Value) -> OutputKind | None:
+    """Tell logits and embeddings by the names that exporters give them, or by a normalization at the end."""
+    # Pixels' classes may lie on either of two axes, so those are left to the measure by channel.
+    if "logit" in name.lower() and (rank_of(scores) or 0) <= 3:
+        return "classes"
+    last = origin_of(scores)
+    normalizes = is_op(last, "LayerNormalization", "LpNormalization", "RMSNormalization")
+    if last is not None and is_op(last, "Div"):
+        divisor = _look_through(input_of(last, 1), "Expand", "Clip", "Max", "Add")
+        normalizes = is_op(divisor.producer(), "ReduceL2", "Sqrt", "Pow")
+    is_vector = (rank_of(scores) or 0) <= 3
+    return "embedding" if is_vector and (normalizes or _EMBEDDING_NAMES.search(name)) else None
 
 
 def _look_through(value: ir.Value, *op_types: str, past_quantizers: bool = False) -> ir.Value:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from quantize.calibration.held_out import hold_out
 from quantize.calibration.options import CalibrateOptions, CalibrationReport
 from quantize.calibration.source import Source, spread_sample
 from quantize.calibration.stage import calibrate_in_place
@@ -114,8 +115,12 @@ class Job:
         return self._calibrate(options)
 
     def _calibrate(self, options: CalibrateOptions) -> CalibrationReport:
-        source = self.source(options.calibration_samples, options.seed)
-        report = calibrate_in_place(self.model, options, source)
+        seen, unseen = hold_out(len(self.samples), options.seed)
+        source = replace(self.source(len(self.samples), options.seed), indices=seen)
+        held_out = replace(source, indices=unseen or seen)
+        report = calibrate_in_place(
+            self.model, options, source.at_most(options.calibration_samples), held_out
+        )
         if self._ranks.size > 1:
             # All ranks used the same sums, but another processor may have rounded differently since.
             packed, report = self._ranks.broadcast((PackedModel.of(self.model), report))

@@ -82,11 +82,12 @@ class Planner:
         symmetric = self.options.symmetric if asked.symmetric is None else asked.symmetric
         grid = FLOAT8 if self.options.float8 else Grid(given or DEFAULT_BITS, False, symmetric, "onnx")
         known = self._known_range(x, grid)
-        can_widen = 16 in self.target.activation_bits and self.conventions.mixes_activation_widths
         spec = QuantizationSpec(
             grid,
             range=OwnRange() if known is None else FixedRange(*known),
-            width_is_free=given is None and can_widen and not self.options.float8,
+            width_is_free=given is None
+            and self.conventions.mixes_activation_widths
+            and not self.options.float8,
         )
         placement = Placement(f"{x.name}/act_quant", x, spec, [])
         if x in self.interface and grid.num_bits < _INTERFACE_BITS and asked.activation_bits is None:

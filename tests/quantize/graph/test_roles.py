@@ -15,7 +15,11 @@ def test_heads_are_the_scores_behind_the_outputs():
         <float[N, 4] s> {
         s = Neg (x) best = ArgMax <axis = 1> (s) z = Abs (x) p = Softmax <axis = 1> (z) y = Exp (x) shape = Shape (x)
     }""")
-    assert roles.heads == [Head("best", "s", "s"), Head("p", "p", "z", "Softmax", 1), Head("y", "y", "y")]
+    assert roles.heads == [
+        Head("best", "s", "s", None, 1, "classes"),
+        Head("p", "p", "z", "Softmax", 1, "classes"),
+        Head("y", "y", "y"),
+    ]
     assert (roles.labelled_head(None).name, roles.labelled_head("y").name) == ("best", "y")
     with pytest.raises(quantize.QuantizeError, match="no float output 'shape'"):
         roles.labelled_head("shape")

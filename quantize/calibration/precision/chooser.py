@@ -1,0 +1,149 @@
+"""Gathers what the choice of precisions depends on: the options of each quantizer, their costs and their errors."""
+
+from functools import cached_property, partial
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.calibration.held_out import simulated_errors
+from quantize.calibration.options import FINE_GRID_BITS, Form
+from quantize.calibration.precision.costs import Costs, Shapes, tensors_to_size
+from quantize.calibration.precision.editing import WIDE_BITS
+from quantize.calibration.precision.errors import Errors, Rounding, predict_errors
+from quantize.calibration.precision.rescaling import Rescaling, find_rescalings
+from quantize.calibration.precision.solver import Problem
+from quantize.calibration.precision.structure import Choice, Junction, activation_quantizers, structure_of
+from quantize.calibration.source import Source
+from quantize.graph.dataflow import quantizer_behind
+from quantize.graph.dynamic import quantize_rows
+from quantize.graph.modes import float_model
+from quantize.graph.quantizer import Quantizer
+from quantize.graph.roles import Roles
+from quantize.metrics.fidelity import worst_excess
+from quantize.operators.grid import NUMPY
+from quantize.targets.registry import target_of
+from quantize.targets.target import Target
+from rewrites.builder import Builder
+from rewrites.values import Array, attribute, input_of, is_op, name_of, rank_of, values_by_name
+
+_SAMPLES_TO_PROBE, _SAMPLES_TO_RESCALE = 16, 128
+
+
+def can_be_dynamic(quantizer: Quantizer, layers: list[str], target: Target) -> bool:
+    """Whether its layers are products with a weight matrix that read it directly, so that rows keep their scales."""
+    nodes = [node for node, index in quantizer.y.uses() if node.name in layers and index == 0]
+    if not target.conventions.runs_in_onnxruntime or len(nodes) < len(layers):
+        return False
+
+    def is_product(node: ir.Node) -> bool:
+        weight = quantizer_behind(input_of(node, 1))
+        has_matrix = weight is not None and weight.is_weight and rank_of(weight.x) == 2
+        return is_op(node, "Gemm", "MatMul") and has_matrix and not attribute(node, "transA")
+
+    return all(map(is_product, nodes))
+
+
+class PrecisionChooser:
+    """For a graph whose activations have their ranges. It reads the model, which must stay as it is meanwhile."""
+
+    def __init__(self, model: ir.Model, source: Source, held_out: Source) -> None:
+        self._model, self._source, self._held_out = model, source, held_out
+        self._target = target_of(model.graph)
+        self.structure = structure_of(model.graph, self._target)
+        self._quantizers = activation_quantizers(model.graph)
+        junctions = self.structure.junctions
+        self._pinned_junctions = frozenset(
+            number for number, each in enumerate(junctions) if self._is_pinned(each)
+        )
+        pinned = {layer for number in self._pinned_junctions for layer in junctions[number].layers}
+        pinned |= {
+            name
+            for name, layer in self.structure.layers.items()
+            if not all(self._quantizers[each].width_is_free for each in layer.quantizers)
+        }
+        self._pinned_layers = frozenset(pinned)
+        # Those that the chosen precisions may need. They are found along with the errors.
+        self.rescalings: dict[str, Rescaling] = {}
+
+    def _is_pinned(self, junction: Junction) -> bool:
+        """Whether it has a width of the user's, and nothing in it calls for rescaling around float operators."""
+        given = [
+            self._quantizers[name] for name in junction.quantizers if not self._quantizers[name].width_is_free
+        ]
+        can_rescale = junction.blocks_equalization and all(
+            each.grid.num_bits >= FINE_GRID_BITS for each in given
+        )
+        return bool(given) and not can_rescale
+
+    @property
+    def has_options(self) -> bool:
+        conventions = self._target.conventions
+        is_free = len(self._pinned_junctions) < len(self.structure.junctions)
+        return is_free and not conventions.integers_everywhere and bool(Roles.of(self._model.graph).heads)
+
+    def can_improve(self, choice: Choice) -> bool:
+        """Whether any layer is left that may go from integers to float."""
+        return not self._pinned_layers.issuperset(choice.integer_layers)
+
+    def choose(self, budget: float) -> Choice:
+        """Return the fastest choice whose activations add at most this many tolerances of error."""
+        # If the graph is good as planned, only the time can be a reason to change it, and that needs no gradients.
+        is_good = budget > 0 and self._planned_error <= budget
+        errors: Errors = {name: {"static": 0.0} for name in self._quantizers} if is_good else self._errors
+        return Problem(
+            self.structure, self._costs, errors, self._pinned_layers, self._pinned_junctions
+        ).solve(budget)
+
+    @cached_property
+    def _planned_error(self) -> float:
+        return worst_excess(simulated_errors(self._model, self._held_out, only_activations=True))
+
+    @cached_property
+    def _costs(self) -> Costs:
+        shapes, rows = self._shapes()
+        return Costs(self._model.graph, self.structure, self._target, shapes, rows)
+
+    def _shapes(self) -> tuple[Shapes, int]:
+        """Return the shapes for one sample, and how many rows a batch then has."""
+        names = tensors_to_size(self._model.graph, self.structure)
+        probe = self._model.clone()
+        op, values = Builder(probe.graph, "shape"), values_by_name(probe.graph)
+        shapes = [name_of(op.Shape(values[name])) for name in names]
+        probe.graph.outputs.extend(values_by_name(probe.graph)[name] for name in shapes)
+        batch = next(self._source.samples.batches(self._source.indices[:1], 1))
+        results = self._source.backend.open(float_model(probe, original=False, outputs=shapes)).run(
+            batch.inputs
+        )
+        sizes = (tuple(shape.tolist()) for shape in results.values())
+        return dict(zip(names, sizes, strict=True)), len(batch.places)
+
+    @cached_property
+    def _errors(self) -> Errors:
+        self.rescalings = find_rescalings(
+            self._model, self.structure, self._source.at_most(_SAMPLES_TO_RESCALE)
+        )
+        edges = {
+            name: layers for junction in self.structure.junctions for name, layers in junction.edges.items()
+        }
+        roundings = {name: self._roundings(name, edges.get(name, [])) for name in self._quantizers}
+        errors = predict_errors(self._model, roundings, self._source.at_most(_SAMPLES_TO_PROBE))
+        if WIDE_BITS in self._target.activation_bits:
+            for name in (name for name in edges if self._quantizers[name].width_is_free):
+                errors[name]["16-bit"] = errors[name]["static"] / 4 ** (
+                    WIDE_BITS - self._quantizers[name].grid.num_bits
+                )
+        return errors
+
+    def _roundings(self, name: str, layers: list[str]) -> dict[Form, Rounding]:
+        quantizer = self._quantizers[name]
+        low, high = quantizer.stored_range()
+
+        def static(x: Array) -> Array:
+            return np.asarray(quantizer.grid.fake_quantize(NUMPY, x, low.min(), high.max()))
+
+        forms: dict[Form, Rounding] = {"static": static}
+        if name in self.rescalings:
+            forms["rescaled"] = partial(self.rescalings[name].round, quantizer)
+        if layers and quantizer.width_is_free and can_be_dynamic(quantizer, layers, self._target):
+            forms["dynamic"] = partial(quantize_rows, grid=quantizer.grid)
+        return forms

@@ -1,0 +1,52 @@
+"""Dynamic quantization: each row of a matrix product's input gets its own scale at run time.
+
+    largest = max(|x|) along the last axis
+    y = FixedQuantize(x / largest) * largest
+
+A scale for each row keeps one large token from costing the others precision, and keeps a sample's result
+independent of its batch. The export moves the last Mul behind the product, whose kernel then reads integers.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.graph.quantizer import add_fixed_quantizer
+from quantize.operators.grid import NUMPY, Grid
+from rewrites.builder import Builder
+from rewrites.values import Array
+
+# Node metadata of the last Mul.
+_MARK = "onnx_qat.row_scale"
+# A row of zeros must not be divided by 0.
+_SMALLEST_SCALE = 2.0**-60
+
+
+def _unit_range(grid: Grid) -> tuple[float, float]:
+    """Return a range that holds -1, 0 and 1 exactly."""
+    half = 1 << (grid.num_bits - 1)
+    return -1.0 if grid.signed else -half / (half - 1), 1.0
+
+
+def add_dynamic_quantizer(op: Builder, x: ir.Value, grid: Grid, name: str) -> ir.Value:
+    """Return x with each row quantized to its own largest magnitude."""
+    with op.scope(name):
+        largest = op.Max(op.reduce("ReduceMax", op.Abs(x), [-1], keepdims=True), _SMALLEST_SCALE)
+        quantizer = add_fixed_quantizer(op, op.Div(x, largest), grid, *_unit_range(grid), name)
+        product = op.node("Mul", quantizer.y, largest)
+    product.metadata_props[_MARK] = "1"
+    return product.outputs[0]
+
+
+def quantize_rows(x: Array, grid: Grid) -> Array:
+    """Compute in NumPy what `add_dynamic_quantizer` adds to a graph."""
+    largest = np.maximum(np.abs(x).max(axis=-1, keepdims=True, initial=0), np.float32(_SMALLEST_SCALE))
+    low, high = map(np.float32, _unit_range(grid))
+    rounded: Array = grid.fake_quantize(NUMPY, x / largest, low, high) * largest
+    return rounded
+
+
+def row_scalings(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Yield the last Mul of each dynamic quantizer. It reads the quantizer's output and the rows' scales."""
+    return (node for node in graph if _MARK in node.metadata_props)
