@@ -1,4 +1,4 @@
-"""Listing the images of a folder or a zip file, with the classes that their subfolders give."""
+"""Listing the images of a folder, a zip file or a list of paths, with the classes that subfolders give."""
 
 import io
 import os
@@ -6,6 +6,7 @@ import weakref
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
@@ -22,7 +23,7 @@ def is_hidden(name: str) -> bool:
 
 class ImageFiles:
     def __init__(self, path: Path) -> None:
-        self.path, self._root = path, path.absolute()
+        self.source, self._root = f"'{path}'", path.absolute()
         self._archive = None if path.is_dir() else _open_zip(path)
         if self._archive is not None:  # It stays open, as opening it reads its whole list of members.
             weakref.finalize(self, self._archive.close)
@@ -31,12 +32,46 @@ class ImageFiles:
         self.names = sorted(
             (entry for entry in entries if entry.lower().endswith(IMAGE_SUFFIXES)), key=_parts
         )
-        self.labels = _labels(self.names, entries, path) if self.names else None
+        self.labels, self.class_folders = _labels(self.names, entries, path) if self.names else (None, ())
 
     def read(self, name: str) -> io.BytesIO:
         return io.BytesIO(
             (self._root / name).read_bytes() if self._archive is None else self._archive.read(name)
         )
+
+
+class ImagePaths:
+    """Images that are named one by one. They keep their order, and have no labels."""
+
+    source = "the list of paths"
+    labels: Array | None = None
+    class_folders: tuple[str, ...] = ()
+
+    def __init__(self, paths: Iterable[object]) -> None:
+        self._root = Path.cwd()
+        self.names = [_image_path(path) for path in paths]
+
+    def read(self, name: str) -> io.BytesIO:
+        return io.BytesIO((self._root / name).read_bytes())
+
+
+ImageSource: TypeAlias = ImageFiles | ImagePaths
+
+
+def _image_path(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise QuantizeError(
+            f"the list of paths holds an item of type {type(path).__name__}; give only paths, or only batches"
+        )
+    name = os.fsdecode(path)
+    if not name.lower().endswith(IMAGE_SUFFIXES):
+        raise QuantizeError(
+            f"'{name}' in the list of paths is not named like an image ({' '.join(IMAGE_SUFFIXES)}); "
+            "list only image files, or give one path of a folder or a file"
+        )
+    if not os.path.isfile(name):  # noqa: PTH113 - Path.is_file raises on a path that it may not read.
+        raise QuantizeError(f"the image '{name}' in the list of paths cannot be found; check the path")
+    return name
 
 
 def _open_zip(path: Path) -> zipfile.ZipFile:
@@ -68,13 +103,13 @@ def _walk(root: Path) -> Iterator[str]:
         yield from (prefix + file for file in ["", *files] if prefix or file)
 
 
-def _labels(images: list[str], entries: Iterable[str], path: Path) -> Array | None:
-    """Classes are the folders at the first level where the images part ways."""
+def _labels(images: list[str], entries: Iterable[str], path: Path) -> tuple[Array | None, tuple[str, ...]]:
+    """Return each image's label and each label's folder, from the first level where the images part ways."""
     first, last = _parts(images[0])[:-1], _parts(images[-1])[:-1]  # Sorted, so these two differ soonest.
     depth = sum(first[:level] == last[:level] for level in range(1, min(len(first), len(last)) + 1))
     loose = [name for name in images if len(_parts(name)) == depth + 1]
     if len(loose) == len(images):
-        return None
+        return None, ()
     if loose:
         raise QuantizeError(
             f"'{path}' has images in class folders, but '{loose[0]}' is in none; label all images or none"
@@ -88,4 +123,4 @@ def _labels(images: list[str], entries: Iterable[str], path: Path) -> Array | No
             (folders if entry.endswith("/") and len(parts) == depth + 1 else occupied).add(parts[depth])
     classes = [_parts(name)[depth] for name in images]
     numbers = {name: number for number, name in enumerate(sorted({*classes, *(folders - occupied)}))}
-    return np.array([numbers[name] for name in classes], np.int64)
+    return np.array([numbers[name] for name in classes], np.int64), tuple(numbers)

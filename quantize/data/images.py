@@ -1,64 +1,47 @@
 """Turning image files into the tensor that a model takes."""
 
 import importlib.util
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from quantize.data.conversion import is_floating
-from quantize.data.image_files import ImageFiles
-from quantize.data.numpy_files import ZIP_ERRORS
-from quantize.data.rows import MemoryRows
+from quantize.data.decoding import decode, has_sixteen_bits
+from quantize.data.image_files import ImageSource
+from quantize.data.image_options import ImageOptions
+from quantize.data.preprocessed import PreprocessedRows
+from quantize.data.resizing import resized
+from quantize.data.rows import MemoryRows, Rows
 from quantize.data.signature import Input, Signature, show
 from quantize.data.tables import Table
-from rewrites.errors import QuantizeError, one_line
+from rewrites.errors import QuantizeError
 from rewrites.values import Array
 
-if TYPE_CHECKING:
-    from PIL import Image
-
 FREE_SIZE = 224
-# Pillow goes by content, not by suffix, and hands some other formats to outside programs.
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
-TURNS = {  # By EXIF orientation.
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
-}
+# The greatest 12-bit value becomes this, when 16 bits are scaled to 8.
+_TWELVE_BIT_WHITE = 16
+# The usual values of std are above this. A smaller one stretches dark pixels on purpose.
+_STRETCHING_STD = 0.1
 
 
-@dataclass(frozen=True)
-class ImageOptions:
-    """A pixel becomes (value / 255 - mean) / std, with one number of each for every channel."""
-
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
-
-    @property
-    def given(self) -> bool:
-        return self.mean is not None or self.std is not None
-
-
-def image_table(files: ImageFiles, signature: Signature, options: ImageOptions) -> Table:
-    source = f"'{files.path}'"
-    spec = signature.only_input(f"the images in {source}", "give an .npz file with an array for each")
+def image_table(files: ImageSource, signature: Signature, options: ImageOptions) -> Table:
+    spec = signature.only_input(f"the images in {files.source}", "give an .npz file with an array for each")
     if importlib.util.find_spec("PIL") is None:
         raise QuantizeError("reading images needs Pillow; run pip install 'onnx-qat[images]'")
-    rows = ImageRows(files, spec, options)
-    return Table(source, {spec.name: rows}, None if files.labels is None else MemoryRows(files.labels))
+    rows: Rows
+    if options.preprocess is None:
+        rows = ImageRows(files, spec, options)
+    else:
+        rows = PreprocessedRows(files, spec, options.preprocess, _channels_or_three(spec))
+    labels = None if files.labels is None else MemoryRows(files.labels)
+    return Table(files.source, {spec.name: rows}, labels, files.class_folders)
 
 
 class ImageRows:
     """Images that are decoded when they are asked for."""
 
-    def __init__(self, files: ImageFiles, spec: Input, options: ImageOptions) -> None:
-        self._files = files
+    def __init__(self, files: ImageSource, spec: Input, options: ImageOptions) -> None:
+        self._files, self._options = files, options
         self._channels_first, self._channels, self._height, self._width = _layout(spec)
         area = self._height, self._width
         inner = (self._channels, *area) if self._channels_first else (*area, self._channels)
@@ -66,6 +49,10 @@ class ImageRows:
         self.dtype = spec.dtype
         if not is_floating(spec.dtype):
             _check_raw_pixels(spec, options)
+        if options.bgr and self._channels == 1:
+            raise QuantizeError(
+                f"the model's input '{spec.name}' has one channel, which is grey; leave out bgr"
+            )
         self._mean = _per_channel(options.mean, "mean", 0, self._channels)
         self._std = _per_channel(options.std, "std", 1, self._channels)
         if not (self._std > 0).all():
@@ -80,23 +67,29 @@ class ImageRows:
             taken[position] = pixels if self._channels_first else pixels.transpose(1, 2, 0)
         return taken
 
+    def lacks_high_bits(self, rows: Iterable[int]) -> bool:
+        """Whether all these are 16-bit images that use 12 bits at most, and `std` does not make up for it."""
+        names = (self._files.names[row] for row in rows)
+        return bool((self._std > _STRETCHING_STD).all()) and all(
+            has_sixteen_bits(self._files, name)
+            and np.asarray(decode(self._files, name, 3)).max() <= _TWELVE_BIT_WHITE
+            for name in names
+        )
+
     def _decode(self, name: str) -> Array:
         """uint8 pixels, channels first."""
-        from PIL import Image, UnidentifiedImageError
+        image = decode(self._files, name, self._channels)
+        image = resized(image, (self._width, self._height), self._options.resize)
+        pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        return np.ascontiguousarray(pixels[::-1] if self._options.bgr else pixels)
 
-        try:
-            with Image.open(self._files.read(name), formats=FORMATS) as stored:
-                image = _eight_bits(_upright(stored)).convert("RGB" if self._channels == 3 else "L")
-        except (*ZIP_ERRORS, SyntaxError, Image.DecompressionBombError) as error:
-            cause = (
-                "it is in no known format" if isinstance(error, UnidentifiedImageError) else one_line(error)
-            )
-            raise QuantizeError(
-                f"cannot decode the image '{name}' in '{self._files.path}' ({cause}); remove or replace it"
-            ) from error
-        size = self._width, self._height
-        image = image.resize(size, Image.Resampling.BICUBIC, _centre_box(image.size, size))
-        return np.ascontiguousarray(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1))
+
+def _channels_or_three(spec: Input) -> int:
+    """A function of the user's may also feed an input that is not shaped like an image."""
+    try:
+        return _layout(spec)[1]
+    except QuantizeError:
+        return 3
 
 
 def _layout(spec: Input) -> tuple[bool, int, int, int]:
@@ -110,7 +103,7 @@ def _layout(spec: Input) -> tuple[bool, int, int, int]:
             return channels_first, _fixed_or(channels, 3), _fixed_or(height, side), _fixed_or(width, side)
     raise QuantizeError(
         f"the model's input '{spec.name}' takes {show(dims)}, not NCHW or NHWC with 1 or 3 channels; "
-        "prepare the images yourself and give them as an .npz file"
+        "prepare the images yourself and give them as an .npz file, or pass preprocess"
     )
 
 
@@ -122,9 +115,9 @@ def _check_raw_pixels(spec: Input, options: ImageOptions) -> None:
     if not np.can_cast(np.uint8, spec.dtype):
         raise QuantizeError(
             f"the model's input '{spec.name}' is {spec.dtype.name}, which cannot hold pixels from 0 to 255; "
-            "prepare the images yourself and give them as an .npz file"
+            "prepare the images yourself and give them as an .npz file, or pass preprocess"
         )
-    if options.given:
+    if options.mean is not None or options.std is not None:
         raise QuantizeError(
             f"the model's input '{spec.name}' is {spec.dtype.name} and gets raw pixels; "
             "leave out mean and std"
@@ -140,32 +133,3 @@ def _per_channel(given: Sequence[float] | None, option: str, default: float, cha
     if len(values) != channels or not np.isfinite(values).all():
         raise QuantizeError(f"{option} is {given}; {remedy}")
     return values
-
-
-def _upright(image: "Image.Image") -> "Image.Image":
-    """ImageOps.exif_transpose also rewrites the other EXIF tags, and fails where one of them is malformed."""
-    from PIL import ExifTags, Image
-
-    image.load()  # A TIFF turns itself as it loads.
-    turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if turn is None else image.transpose(Image.Transpose[turn])
-
-
-def _eight_bits(image: "Image.Image") -> "Image.Image":
-    from PIL import Image
-
-    if image.mode == "F":
-        raise ValueError("its pixels are floats, of unknown range")
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255 instead of scaling them.
-        return Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
-    return (
-        image.convert("RGBA") if image.mode == "P" else image
-    )  # Else a transparent palette draws a warning.
-
-
-def _centre_box(size: tuple[int, int], target: tuple[int, int]) -> tuple[int, int, int, int]:
-    """The largest centred box with the target's proportions, on whole pixels so that a mere crop is exact."""
-    scale = min(size[0] / target[0], size[1] / target[1])
-    width, height = (max(1, round(side * scale)) for side in target)
-    left, top = (size[0] - width) // 2, (size[1] - height) // 2
-    return left, top, left + width, top + height

@@ -22,7 +22,7 @@ def memory_table(batch: object, signature: Signature, source: str) -> Table:
 
     def load(key: str) -> MemoryRows:
         try:
-            return MemoryRows(_as_array(arrays[key]))
+            return MemoryRows(as_array(arrays[key]))
         except (TypeError, ValueError) as error:
             raise QuantizeError(
                 f"'{key}' in {source} cannot be read as an array ({one_line(error)}); "
@@ -53,7 +53,7 @@ def _by_name(batch: object, signature: Signature, source: str) -> Mapping[str, A
     return dict(zip(names, batch, strict=False))
 
 
-def _as_array(value: Any) -> Array:
+def as_array(value: Any) -> Array:
     if hasattr(value, "detach"):  # A PyTorch tensor may need a gradient, or lie on a GPU.
         value = value.detach().cpu()
         if "bfloat16" in str(value.dtype):  # It has no NumPy counterpart.

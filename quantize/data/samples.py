@@ -58,13 +58,15 @@ class Samples:
             order = Order()
             for number, table in enumerate(tables):
                 order.append(number, 0, len(table))
-        self._tables, self._signature, self._order = tables, signature, order
+        self.tables, self._signature, self._order = tables, signature, order
         self._scratch = scratch  # Its files live as long as this reference.
         self._shapes = [table.shapes for table in tables]
         self._unbatched = [spec.name for spec in signature.inputs if not spec.batched]
         self._labels = label_format(tables)
         self.labelled = self._labels is not None
         self.label_range = self._labels.index_range if self._labels else None
+        # If the labels are the numbers of folders, these are the folders' names.
+        self.class_folders = tables[0].class_folders
 
     def __len__(self) -> int:
         return self._order.count
@@ -77,6 +79,10 @@ class Samples:
         kinds = (self._kind(self._order.place(index)) for index in range(len(self)))
         first = next(kinds)
         return all(kind == first for kind in kinds)
+
+    def shuffled(self, most: int) -> list[int]:
+        """Up to `most` indices from all over the data, which are the same in every call."""
+        return list(map(int, np.random.default_rng(0).choice(len(self), min(most, len(self)), replace=False)))
 
     def batches(self, indices: Sequence[int], size: int) -> Iterator[Batch]:
         """Exactly these samples, `size` to a batch unless the model fixes that, and in order if `uniform`."""
@@ -96,13 +102,13 @@ class Samples:
     def _kind(self, place: Place) -> Hashable:
         """What the samples of a batch must have in common."""
         number, row = place
-        values = (self._tables[number].inputs[name].take(np.array([row])) for name in self._unbatched)
+        values = (self.tables[number].inputs[name].take(np.array([row])) for name in self._unbatched)
         return self._shapes[number], *(tuple(value.ravel().tolist()) for value in values)
 
     def _read(self, places: list[Place]) -> Batch:
         padded = [places[i % len(places)] for i in range(self._signature.batch_size or len(places))]
         runs = [
-            (self._tables[number], np.array([row for _, row in run]))
+            (self.tables[number], np.array([row for _, row in run]))
             for number, run in groupby(padded, key=lambda place: place[0])
         ]
         inputs = {}

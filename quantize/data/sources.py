@@ -3,25 +3,28 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from quantize.data.image_files import ImageFiles, is_hidden
-from quantize.data.images import ImageOptions, image_table
+from quantize.data.image_files import ImageFiles, ImagePaths, is_hidden
+from quantize.data.image_options import ImageOptions
+from quantize.data.images import image_table
 from quantize.data.numpy_files import NUMPY_SUFFIXES, numpy_tables
 from quantize.data.onnx_files import is_input_file, tensor_table
 from quantize.data.python_objects import is_array, memory_table
+from quantize.data.readers import Reader, reading
 from quantize.data.samples import Order, Samples
 from quantize.data.scratch import Scratch
 from quantize.data.signature import Signature, signature_of
-from quantize.data.spool import limited_tables, spool
+from quantize.data.spool import limited, spool
 from quantize.data.tables import Table
 from rewrites.errors import QuantizeError
 from rewrites.values import Array
 
-Data: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Array | Iterable[Any] | Samples
+Data: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Array | Iterable[Any] | Reader | Samples
 
 Opened: TypeAlias = tuple[list[Table], Order | None]  # Without an order, the tables follow one another.
 
@@ -40,8 +43,7 @@ def open_samples(data: Data, inputs: Sequence[ir.Value], images: ImageOptions = 
         if isinstance(data, str | os.PathLike):
             tables, order = _open_path(_existing(data), signature, scratch, images)
         else:
-            _refuse_image_options(images, "the data")
-            tables, order = _open_object(data, signature, scratch)
+            tables, order = _open_object(data, signature, scratch, images)
         tables = [table for table in tables if len(table)]
         if not tables:
             source = f"'{data}'" if isinstance(data, str | os.PathLike) else "the data"
@@ -52,15 +54,39 @@ def open_samples(data: Data, inputs: Sequence[ir.Value], images: ImageOptions = 
         raise
 
 
-def _open_object(data: object, signature: Signature, scratch: Scratch) -> Opened:
+def _open_object(data: object, signature: Signature, scratch: Scratch, images: ImageOptions) -> Opened:
+    # onnxruntime's readers look iterable too, but their `len` raises.
+    if isinstance(data, Reader):
+        with reading(data) as batches:
+            return _open_iterable(batches, signature, scratch, images)
     if isinstance(data, Mapping) or is_array(data):
+        _refuse_image_options(images, "the data")
         return [memory_table(data, signature, "the data")], None
     if isinstance(data, Iterable) and not isinstance(data, bytes):
-        return spool(limited_tables(data, signature, scratch), signature, scratch)
+        return _open_iterable(data, signature, scratch, images)
     raise QuantizeError(
-        f"the data is of type {type(data).__name__}; "
-        "give a path, a mapping of input name to array, or an iterable of batches"
+        f"the data is of type {type(data).__name__}; give a path, a list of image paths, "
+        "a mapping of input name to array, an iterable of batches, or a CalibrationDataReader"
     )
+
+
+def _open_iterable(
+    data: Iterable[object], signature: Signature, scratch: Scratch, images: ImageOptions
+) -> Opened:
+    rest = limited(data, scratch)
+    first = list(islice(rest, 1))
+    if not first:
+        return [], None
+    items: Iterable[object] = chain(first, rest)
+    if isinstance(first[0], str | os.PathLike):
+        if isinstance(data, set | frozenset):  # The order of a set differs from one process to the next.
+            items = sorted(items, key=str)
+        return [image_table(ImagePaths(items), signature, images)], None
+    _refuse_image_options(images, "the data")
+    tables = (
+        memory_table(batch, signature, f"batch {number} of the data") for number, batch in enumerate(items)
+    )
+    return spool(tables, signature, scratch)
 
 
 def _open_path(path: Path, signature: Signature, scratch: Scratch, images: ImageOptions) -> Opened:
@@ -114,6 +140,6 @@ def _entries(folder: Path) -> list[Path]:
 def _refuse_image_options(images: ImageOptions, source: str) -> None:
     if images.given:
         raise QuantizeError(
-            f"mean and std apply to image files only, but {source} holds arrays; "
-            "leave them out and normalize the arrays yourself"
+            f"{source} holds arrays, and these options apply to image files only: {', '.join(images.given)}; "
+            "leave them out and prepare the arrays yourself"
         )

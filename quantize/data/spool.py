@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from quantize.data.python_objects import memory_table
 from quantize.data.rows import FileRows, Rows, chunks
 from quantize.data.samples import Order
 from quantize.data.scratch import Scratch
@@ -20,7 +19,7 @@ MAX_BATCHES = 100_000
 MAX_BYTES = 16 << 30
 
 
-def limited_tables(batches: Iterable[object], signature: Signature, scratch: Scratch) -> Iterator[Table]:
+def limited(batches: Iterable[object], scratch: Scratch) -> Iterator[object]:
     """The batches of an iterable that may never end."""
     most = max(MAX_BATCHES, operator.length_hint(batches))
     for number, batch in enumerate(batches):
@@ -30,7 +29,7 @@ def limited_tables(batches: Iterable[object], signature: Signature, scratch: Scr
                 f"the data goes on past the limit of {limit} for an iterable; "
                 "end it with itertools.islice, or save it as .npz files"
             )
-        yield memory_table(batch, signature, f"batch {number} of the data")
+        yield batch
 
 
 def spool(tables: Iterable[Table], signature: Signature, scratch: Scratch) -> tuple[list[Table], Order]:

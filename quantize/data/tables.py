@@ -18,6 +18,8 @@ class Table:
     source: str
     inputs: dict[str, Rows]
     labels: Rows | None
+    # If the labels are the numbers of folders, these are the folders' names.
+    class_folders: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return next(iter(self.inputs.values())).shape[0]

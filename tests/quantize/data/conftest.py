@@ -25,14 +25,14 @@ def temporary_folder(tmp_path_factory, monkeypatch):
 def opened():
     """`opened(data, x=["N", 3], ids=(["N"], np.int64))` opens data for a model with these inputs."""
 
-    def open_for(data, mean=None, std=None, **declared):
+    def open_for(data, mean=None, std=None, images=None, **declared):
         inputs = []
         for name, spec in declared.items():
             dims, dtype = spec if isinstance(spec, tuple) else (spec, np.float32)
             shape = None if dims is None else ir.Shape(dims)
             element = ir.DataType.from_numpy(np.dtype(dtype))
             inputs.append(ir.Value(name=name, shape=shape, type=ir.TensorType(element)))
-        return open_samples(data, inputs, ImageOptions(mean, std))
+        return open_samples(data, inputs, images or ImageOptions(mean, std))
 
     return open_for
 
