@@ -43,7 +43,9 @@ def check_training(
                 raise QuantizeError(
                     f"the loss '{loss}' needs labels in the validation data; add them, or distill"
                 )
-            check_labels(model, each, options.label_output, backend)
+            # Folders may be there only to keep order. If they do not fit, the default loss leaves them out.
+            if options.loss is not None or not each.class_folders:
+                check_labels(model, each, options.label_output, backend)
 
 
 def _some_of(samples: Samples) -> Batch:

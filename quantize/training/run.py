@@ -18,6 +18,7 @@ from quantize.optim.validation import Validator
 from quantize.runtime.backend import Backend
 from quantize.runtime.ranks import Ranks
 from quantize.training.custom_loss import CustomObjective
+from quantize.training.default_loss import reason_to_distill, with_loss_for_import
 from quantize.training.feed import SampleFeed
 from quantize.training.freezing import frozen_variables
 from quantize.training.objective import BuiltInObjective, TrainingObjective
@@ -39,6 +40,8 @@ class Snapshot:
     training: Array
     validation: Array
     teacher_outputs: dict[str, Array]
+    # Why the default loss leaves out the labels, if it does.
+    contradiction: str | None = None
 
 
 class Run:
@@ -56,6 +59,18 @@ class Run:
         """`data` holds the training samples and, if they are given separately, the validation samples."""
         self.model, self.options, self._ranks = model, options, ranks
         samples, validation = data
+        # A resumed run keeps its loss, since its optimizer's state and its validation losses belong to it.
+        if saved is None:
+            self._contradiction = reason_to_distill(model, data, options, backend, ranks)
+        else:
+            self._contradiction = saved.contradiction
+        if self._contradiction is not None:
+            logger.warning(
+                "%s; training distills without the labels, unless you ask for the loss 'both' or 'cross-entropy'",
+                self._contradiction,
+            )
+            options = replace(options, loss="distill")
+        options = with_loss_for_import(model, samples, options)
         split = Split.of(len(samples), options.seed, None if validation is None else len(validation))
         if saved is not None:
             split = replace(split, training=saved.training, validation=saved.validation.tolist())
@@ -114,6 +129,7 @@ class Run:
             self.fit.variables(),
             *indices,
             {} if teacher is None else teacher.cache.as_arrays(),
+            self._contradiction,
         )
 
     def check(self, samples: Samples) -> None:
