@@ -107,6 +107,8 @@ def quantize(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
     use_labels = training.loss != "distill" and (
         training.loss_graph is None or job.labels_fit(training.label_output)
     )
+    if use_labels and training.loss is None:
+        use_labels = job.labels_contradicted(training.label_output) is None
     options = CompareOptions(training.label_output, use_labels, arguments.threads)
     return _write_export(job.model, arguments, summary, Measurement(reference, indices, options, progress))
 

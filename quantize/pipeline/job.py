@@ -11,7 +11,7 @@ from quantize.calibration.held_out import hold_out
 from quantize.calibration.options import CalibrateOptions, CalibrationReport
 from quantize.calibration.source import Source, spread_sample
 from quantize.calibration.stage import calibrate_in_place
-from quantize.data import Data, ImageOptions, Samples, open_samples
+from quantize.data import Data, ImageOptions, Samples, open_samples, require_variation
 from quantize.exporting.stage import require_quantizers
 from quantize.graph.files import open_model
 from quantize.graph.quantizer import quantizers_in
@@ -34,6 +34,8 @@ from quantize.runtime.progress import QUIET, Progress
 from quantize.runtime.ranks import ALONE, Ranks
 from quantize.targets.options import RewriteOptions
 from quantize.training.checks import check_labels, check_training
+from quantize.training.contradiction import contradiction
+from quantize.training.default_loss import with_loss_for_import
 from quantize.training.history import remember_training
 from quantize.training.options import TrainOptions, TrainReport
 from quantize.training.run import Run, Snapshot, write_state
@@ -106,6 +108,10 @@ class Job:
             return False
         return True
 
+    def labels_contradicted(self, label_output: str | None) -> str | None:
+        """Why the float model plainly contradicts the labels, if it does."""
+        return contradiction(self.model, self.validation or self.samples, label_output, self._backend)
+
     def source(self, limit: int, seed: int) -> Source:
         indices = spread_sample(len(self.samples), limit, seed)
         return Source(self.samples, indices, seed, self._backend, self._progress, self._ranks)
@@ -115,6 +121,7 @@ class Job:
         return self._calibrate(options)
 
     def _calibrate(self, options: CalibrateOptions) -> CalibrationReport:
+        require_variation(self.samples)
         seen, unseen = hold_out(len(self.samples), options.seed)
         source = replace(self.source(len(self.samples), options.seed), indices=seen)
         held_out = replace(source, indices=unseen or seen)
@@ -157,7 +164,7 @@ class Job:
         return Loop(run, start.writer, signals, self._ranks, self._progress)
 
     def _start(self, options: TrainOptions, calibration: CalibrateOptions | None) -> _Start:
-        options = self._with_loss_for_import(self._opened(options))
+        options = self._opened(options)
         self._check(options)
         self._require_agreement(calibration, options)
         path = Path(options.checkpoint) if options.checkpoint is not None and self._ranks.leads else None
@@ -191,13 +198,6 @@ class Job:
             self.validation = open_samples(options.validation_data, inputs, self._images)
             self.files.reads(options.validation_data)
         return replace(options, teacher=opened(options.teacher), loss_graph=opened(options.loss_graph))
-
-    def _with_loss_for_import(self, options: TrainOptions) -> TrainOptions:
-        """Default to the labels for a QDQ model, since distilling from its own weights would only keep it as it is."""
-        undecided = options.loss is None and options.teacher is None and options.loss_graph is None
-        if undecided and self.samples.labelled and any(q.imported for q in quantizers_in(self.model.graph)):
-            return replace(options, loss="cross-entropy")
-        return options
 
     def _check(self, options: TrainOptions) -> None:
         self.files.writes("checkpoint", options.checkpoint)
@@ -235,6 +235,6 @@ class Job:
             fingerprint |= settings_of(calibration)
         if training is not None:
             models = {"teacher": training.teacher, "loss graph": training.loss_graph}
-            fingerprint |= settings_of(training)
+            fingerprint |= settings_of(with_loss_for_import(self.model, self.samples, training))
             fingerprint |= {name: model_digest(m) for name, m in models.items() if isinstance(m, ir.Model)}
         return fingerprint

@@ -58,7 +58,12 @@ class Checkpoint:
         arrays = {"graph": {"skeleton": graph.skeleton}, "weights": graph.weights}
         if self.training is not None:
             state = self.training.state
-            facts["training"] = {"step": state.step, "best_step": state.best_step, "losses": state.losses}
+            facts["training"] = {
+                "step": state.step,
+                "best_step": state.best_step,
+                "losses": state.losses,
+                "contradiction": self.training.contradiction,
+            }
             arrays |= _sections_of(self.training)
         try:
             container.write(path, facts, arrays)
@@ -83,7 +88,9 @@ def _snapshot_from(facts: dict[str, Any], sections: dict[str, dict[str, Array]])
     losses = {int(step): loss for step, loss in facts["losses"].items()}
     state = FitState(facts["step"], facts["best_step"], losses, sections.get("best", {}))
     indices = sections["split"]["training"], sections["split"]["judging"]
-    return Snapshot(state, sections["variables"], *indices, sections.get("taught", {}))
+    return Snapshot(
+        state, sections["variables"], *indices, sections.get("taught", {}), facts.get("contradiction")
+    )
 
 
 class CheckpointWriter:
