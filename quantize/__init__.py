@@ -15,12 +15,14 @@ from quantize.api.session import Session
 from quantize.api.stages import calibrate, export, quantize_model, sensitivity, train
 from quantize.api.trainer import Trainer
 from quantize.graph.files import load, save
+from quantize.pipeline.gate import AccuracyError
 from quantize.targets.registry import register_target
 from quantize.targets.target import Target
 from quantize.training.options import StepResult, TrainOptions
 from rewrites import QuantizeError
 
 __all__ = [
+    "AccuracyError",
     "QuantizeError",
     "Session",
     "StepResult",

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from numbers import Integral
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rewrites.errors import QuantizeError
@@ -22,11 +22,13 @@ class Flag:
         group: The heading that it stands under. A command takes whole groups.
         help: What it does. A meaningful default is appended to this.
         metavar: The placeholder for its value, in place of the letter for its type.
+        is_share: Whether it is a number from 0 to 1, which may also be typed as a percentage.
     """
 
     group: str
     help: str
     metavar: str | None = None
+    is_share: bool = False
 
 
 def options_among(kind: type[_Options], arguments: Mapping[str, Any]) -> _Options:
@@ -42,3 +44,8 @@ def check_count(label: str, value: object, least: int) -> None:
 def check_choice(label: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
         raise QuantizeError(f"{label} is {value!r}; choose from " + ", ".join(map(repr, choices)))
+
+
+def check_share(label: str, value: object) -> None:
+    if not isinstance(value, Real) or isinstance(value, bool) or not 0 <= float(value) <= 1:
+        raise QuantizeError(f"{label} is {value!r}; pass a share from 0 to 1")

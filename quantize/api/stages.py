@@ -8,16 +8,16 @@ import onnx_ir as ir
 from quantize.calibration.options import DEFAULT_SAMPLE_LIMIT, CalibrateOptions, Calibrator
 from quantize.calibration.sensitivity import SAMPLES_TO_PROBE, Sensitivity, measure_sensitivities
 from quantize.data import Data, ImageOptions
+from quantize.data.image_options import Preprocess, Resize
 from quantize.exporting.stage import export_in_place
 from quantize.graph.files import finished, open_model
 from quantize.graph.quantizer import quantizers_in
-from quantize.metrics.comparison import CompareOptions
 from quantize.optim.settings import Optimizer, Schedule
-from quantize.pipeline.export_warnings import FloatReference
+from quantize.pipeline.gate import Metric
 from quantize.pipeline.job import Job
-from quantize.pipeline.verification import Measurement
+from quantize.pipeline.quantizing import Quantization, QuantizeOptions
+from quantize.pipeline.without_data import quantize_without_data, refuse_options_for_data
 from quantize.pipeline.writing import export_checked
-from quantize.planning.plan_file import with_plan_file
 from quantize.planning.rewriter import rewrite
 from quantize.runtime.mpi import Communicator, ranks_of
 from quantize.runtime.progress import QUIET
@@ -26,9 +26,6 @@ from quantize.training.options import DEFAULT_BATCH_SIZE, Callback, Loss, TrainO
 from rewrites.loading import ModelSource
 from rewrites.options import options_among
 from rewrites.values import name_of
-
-# An export is verified on 32 samples, or on as few as 8 if they would exceed 5 MB.
-_SAMPLES_TO_VERIFY = 32, 8, 5e6
 
 
 def calibrate(
@@ -43,6 +40,9 @@ def calibrate(
     threads: int = 0,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    bgr: bool = False,
+    resize: Resize = "crop",
+    preprocess: Preprocess | None = None,
     communicator: "Communicator | None" = None,
 ) -> ir.Model:
     """A copy of a training graph whose ranges fit the data and the weights.
@@ -59,13 +59,16 @@ def calibrate(
         threads: How many threads to use; 0 is one per core.
         mean: For image files, what to subtract from each channel after dividing by 255.
         std: What to divide each channel by after that.
+        bgr: Feed image files as BGR. `mean` and `std` are then in that order.
+        resize: How an image gets the model's size: "crop" its centre, "letterbox" or "stretch".
+        preprocess: A function from a Pillow image to one sample, in place of the four options above.
         communicator: One of mpi4py's, whose ranks share the work. All must make the same call, and get the
             same result.
     """
     given, ranks = dict(locals()), ranks_of(communicator)
     with ranks.together():
         calibration = options_among(CalibrateOptions, given)
-        job = Job(open_model(graph), data, ImageOptions(mean, std), threads, ranks=ranks)
+        job = Job(open_model(graph), data, options_among(ImageOptions, given), threads, ranks=ranks)
         job.calibrate(calibration)
     return finished(job.model)
 
@@ -96,6 +99,9 @@ def train(
     threads: int = 0,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    bgr: bool = False,
+    resize: Resize = "crop",
+    preprocess: Preprocess | None = None,
     communicator: "Communicator | None" = None,
 ) -> ir.Model:
     """A copy of a training graph in the best state that training reached on held-out samples.
@@ -104,7 +110,8 @@ def train(
 
     Args:
         graph: A training graph, or its file.
-        data: As for `calibrate`; so are `threads`, `mean`, `std` and `communicator`.
+        data: As for `calibrate`; so are `threads`, `mean`, `std`, `bgr`, `resize`, `preprocess` and
+            `communicator`.
         steps: The number of updates.
         batch_size: Samples per update, over all ranks, even if the model's own batch size is fixed.
         loss: "distill" follows the float model, "cross-entropy" the labels. The default is "both" if the
@@ -129,7 +136,7 @@ def train(
     given, ranks = dict(locals()), ranks_of(communicator)
     with ranks.together():
         options = options_among(TrainOptions, given)
-        job = Job(open_model(graph), data, ImageOptions(mean, std), threads, ranks=ranks)
+        job = Job(open_model(graph), data, options_among(ImageOptions, given), threads, ranks=ranks)
         job.train(options)
     return finished(job.model)
 
@@ -142,21 +149,24 @@ def sensitivity(
     threads: int = 0,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    bgr: bool = False,
+    resize: Resize = "crop",
+    preprocess: Preprocess | None = None,
 ) -> dict[str, Sensitivity]:
     """For each weight of a float model or a training graph, how much its rounding harms the outputs.
 
     It looks at up to 128 samples. The other arguments are those of `calibrate`.
     """
-    graph = open_model(model)
+    given, graph = dict(locals()), open_model(model)
     if not any(quantizers_in(graph.graph)):
         graph = rewrite(graph, RewriteOptions())
-    source = Job(graph, data, ImageOptions(mean, std), threads).source(SAMPLES_TO_PROBE, seed)
+    source = Job(graph, data, options_among(ImageOptions, given), threads).source(SAMPLES_TO_PROBE, seed)
     return {name_of(quantizer.x): each for quantizer, each in measure_sensitivities(graph, source).items()}
 
 
 def quantize_model(
     model: ModelSource,
-    data: Data,
+    data: Data | None = None,
     *,
     target: str = "ort-cpu",
     weight_bits: int | None = None,
@@ -175,6 +185,9 @@ def quantize_model(
     reconstruct: bool = False,
     average_bits: float | None = None,
     calibration_samples: int = DEFAULT_SAMPLE_LIMIT,
+    min_agreement: float | None = None,
+    max_drop: float | None = None,
+    metric: Metric | None = None,
     steps: int = 0,
     batch_size: int = DEFAULT_BATCH_SIZE,
     loss: Loss | None = None,
@@ -197,31 +210,44 @@ def quantize_model(
     threads: int = 0,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    bgr: bool = False,
+    resize: Resize = "crop",
+    preprocess: Preprocess | None = None,
     communicator: "Communicator | None" = None,
 ) -> ir.Model:
     """The export of a float model: `create_training_graph`, `calibrate`, `train` and `export` in turn.
 
-    Each argument is that of its stage. With no steps it only calibrates.
+    With no steps it only calibrates. Without data, the weights become integers and nothing is measured.
+    Each argument is that of its stage, but for the gates, which calibration spends precision to meet.
+
+    Args:
+        min_agreement: The least share of top-1 predictions that must equal the float model's. 0 accepts any export.
+        max_drop: How much accuracy on the labels, or how much of `metric`, the export may lose.
+        metric: A function from an onnxruntime session to a score that is higher if better. It gets the float
+            model and each candidate. Without `max_drop`, the score may drop by 1% of the float model's.
+
+    Raises:
+        AccuracyError: If the export misses a gate, or is far from float although no gate or width was given.
     """
     given, ranks = dict(locals()), ranks_of(communicator)
     with ranks.together():
-        rewriting = with_plan_file(options_among(RewriteOptions, given))
-        training, calibration = options_among(TrainOptions, given), options_among(CalibrateOptions, given)
-        images = ImageOptions(mean, std)
-        job = Job(open_model(model), data, images, threads, QUIET, ranks, rewriting, training)
-        job.train(training, calibration)
-    if not ranks.leads:
-        return export_in_place(job.model, format)
-    reference = FloatReference(model, job.samples, seed, threads)
-    options = CompareOptions(use_labels=False, threads=threads)
-    measurement = Measurement(reference, reference.some(*_SAMPLES_TO_VERIFY), options)
-    return export_checked(job.model, format, measurement=measurement).model
+        options, images = QuantizeOptions.among(given), options_among(ImageOptions, given)
+        if data is None:
+            refuse_options_for_data(options, images)
+            graph = rewrite(open_model(model), options.rewriting)
+            outcome = quantize_without_data(graph, options, None)
+        else:
+            job = Job(
+                open_model(model), data, images, threads, QUIET, ranks, options.rewriting, options.training
+            )
+            outcome = Quantization(job, model, options, QUIET, ranks).run(None)
+    return export_in_place(job.model, format) if outcome.export is None else outcome.export.model
 
 
 def export(graph: ModelSource, format: ExportFormat = "qdq") -> ir.Model:
     """A standard model that computes what the eval graph does. A training graph becomes one first.
 
-    It gets a warning if it fails ONNX's checker, or if onnxruntime cannot load it.
+    An export that fails ONNX's checker, or that onnxruntime cannot load, raises a `QuantizeError`.
 
     Args:
         graph: A training graph or an eval graph, or its file.

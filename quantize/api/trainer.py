@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from quantize.data import Data, ImageOptions, open_samples
+from quantize.data.image_options import Preprocess, Resize
 from quantize.data.python_objects import is_array
 from quantize.graph.files import finished, open_model
 from quantize.pipeline.job import Job
@@ -34,13 +35,17 @@ class Trainer:
         threads: int = 0,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
+        bgr: bool = False,
+        resize: Resize = "crop",
+        preprocess: Preprocess | None = None,
         communicator: "Communicator | None" = None,
     ) -> None:
         if not isinstance(options, TrainOptions):
             raise QuantizeError(f"the options are {options!r}; pass quantize.TrainOptions(steps=...)")
         self._ranks = ranks_of(communicator)
         with self._ranks.together():
-            job = Job(open_model(graph), data, ImageOptions(mean, std), threads, ranks=self._ranks)
+            images = ImageOptions(mean, std, bgr, resize, preprocess)
+            job = Job(open_model(graph), data, images, threads, ranks=self._ranks)
             self._loop = job.start_training(options)
         self._run = self._loop.run
 

@@ -12,18 +12,19 @@ from rewrites.builder import Builder
 from rewrites.editing import keep_outputs
 from rewrites.values import find_values
 
-HELD_OUT_SHARE = 5
+# One sample in this many is held out. A gate gets more, since it can only be as sure as they make it.
+_SHARE, _SHARE_FOR_A_GATE = 5, 2
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 4, 512
 
 
-def hold_out(count: int, seed: int, share: int = HELD_OUT_SHARE) -> tuple[list[int], list[int]]:
-    """Return the indices to calibrate on, and one in `share` of them to measure on, unless that is too few.
+def held_out_count(count: int, for_a_gate: bool) -> int:
+    held = min(count // (_SHARE_FOR_A_GATE if for_a_gate else _SHARE), _MOST_HELD_OUT)
+    return held if held >= _FEWEST_HELD_OUT else 0
 
-    The samples that training holds out are among the second, as it draws the same order from the seed.
-    """
-    order, held = np.random.default_rng(seed).permutation(count).tolist(), min(count // share, _MOST_HELD_OUT)
-    held = held if held >= _FEWEST_HELD_OUT else 0
-    return sorted(order[held:]), sorted(order[:held])
+
+def hold_out(count: int, held: int, seed: int) -> list[int]:
+    """Return `held` of the indices. Those that training holds out are among them, as it draws the same order."""
+    return sorted(np.random.default_rng(seed).permutation(count)[:held].tolist())
 
 
 def simulated_errors(

@@ -1,6 +1,7 @@
 """The options of calibration, and what it reports."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import partial
 from typing import Annotated, Literal, get_args
 
@@ -16,6 +17,14 @@ DEFAULT_SAMPLE_LIMIT = 1024
 # Below this bit width, clipping a few outliers costs less than rounding all values more coarsely.
 FINE_GRID_BITS = 7
 _flag = partial(Flag, "calibration")
+
+
+class Standing(IntEnum):
+    """How a candidate stands to the user's gate. `MET` is within the uncertainty of the measurement."""
+
+    MISSED = 0
+    MET = 1
+    SURELY_MET = 2
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,8 @@ class CalibrateOptions:
 @dataclass
 class CalibrationReport:
     calibration_samples: int
+    # The samples that were kept from calibration, to measure on.
+    held_out_samples: int = 0
     # Activations whose channels were rescaled, and those that now have 16 bits.
     equalized: list[str] = field(default_factory=list)
     widened: list[str] = field(default_factory=list)

@@ -11,11 +11,12 @@ from quantize.calibration.correction import changes_rounding, correct_layers
 from quantize.calibration.equalization import equalize
 from quantize.calibration.held_out import simulated_errors
 from quantize.calibration.mixed_precision import narrow_to_budget
-from quantize.calibration.options import FINE_GRID_BITS, CalibrateOptions, CalibrationReport
+from quantize.calibration.options import FINE_GRID_BITS, CalibrateOptions, CalibrationReport, Standing
 from quantize.calibration.outliers import without_outliers
 from quantize.calibration.precision.chooser import PrecisionChooser
 from quantize.calibration.precision.editing import apply_choice
-from quantize.calibration.precision.structure import Choice, activation_quantizers
+from quantize.calibration.precision.structure import Choice, activation_quantizers, structure_of
+from quantize.calibration.precision.without_data import choice_without_data
 from quantize.calibration.ranges import set_activation_ranges, set_weight_ranges
 from quantize.calibration.sensitivity import SAMPLES_TO_PROBE
 from quantize.calibration.source import Source
@@ -37,8 +38,8 @@ _BUDGETS = (0.5, 0.12, 0.0)
 # An attempt that misses the tolerances takes the place of a faster one only if it has this much less error.
 _LEAST_GAIN = 1.5
 
-# It says whether a calibrated graph meets the user's gate. All ranks call it.
-Acceptance = Callable[[ir.Model], bool]
+# It says how a calibrated graph stands to the user's gate. All ranks call it.
+Acceptance = Callable[[ir.Model], Standing]
 
 
 def calibrate_in_place(
@@ -85,6 +86,16 @@ def calibrate_in_place(
     return report
 
 
+def calibrate_without_data(model: ir.Model) -> CalibrationReport:
+    """Give every activation a form that needs no range, and set the weights' ranges from the weights alone."""
+    structure = structure_of(model.graph, target_of(model.graph))
+    choice = choice_without_data(model.graph, structure)
+    apply_choice(model, structure, choice, {})
+    weights = _adjustable(model.graph, Record.of(model.graph))[1]
+    _stop_observing(model.graph, set_weight_ranges(model, weights, "auto"))
+    return CalibrationReport(0, precision=choice.precisions(structure))
+
+
 @dataclass(frozen=True)
 class _Attempt:
     model: ir.Model
@@ -105,7 +116,7 @@ def _best_attempt(
     has_fine_weights = all(
         q.grid.num_bits >= FINE_GRID_BITS for q in quantizers_in(model.graph) if q.is_weight
     )
-    best, least, tried = None, math.inf, []
+    best, least, best_standing, tried = None, math.inf, Standing.MISSED, []
     for budget in _BUDGETS:
         if (choice := chooser.choose(budget)) in tried:
             continue
@@ -115,11 +126,12 @@ def _best_attempt(
             return attempt
         excess = worst_excess(simulated_errors(attempt.model, held_out))
         logger.debug("budget %s: the error is %.2f times the tolerance", budget, excess)
-        passes = accepts is None or accepts(attempt.model)
-        if passes and (excess <= 1 or not has_fine_weights):
+        standing = Standing.SURELY_MET if accepts is None else accepts(attempt.model)
+        if standing == Standing.SURELY_MET and (excess <= 1 or not has_fine_weights):
             return attempt
-        if best is None or excess * _LEAST_GAIN < least or (accepts is not None and excess < least):
-            best, least = attempt, excess
+        gain = _LEAST_GAIN if standing == Standing.SURELY_MET else 1
+        if best is None or (standing, least) > (best_standing, excess * gain):
+            best, least, best_standing = attempt, excess, standing
     assert best is not None
     return best
 

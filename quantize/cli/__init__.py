@@ -11,10 +11,11 @@ from typing import NoReturn
 from quantize.cli.arguments import parse_arguments
 from quantize.cli.commands import run_command
 from quantize.cli.terminal import plain_text, print_summary, watching
+from quantize.pipeline.gate import AccuracyError
 from quantize.runtime.mpi import is_first_on_its_machine, launched_ranks
 from rewrites.errors import QuantizeError
 
-_BAD_INPUT = 2
+_GATE_MISSED, _BAD_INPUT = 1, 2
 _INTERRUPTED, _TERMINATED = 128 + signal.SIGINT, 128 + signal.SIGTERM
 
 
@@ -36,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _raising_on_sigterm(), watching(prints) as progress:
             summary = run_command(arguments, progress, ranks)
     except QuantizeError as error:
-        status, message = _BAD_INPUT, f"error: {plain_text(str(error))}"
+        status = _GATE_MISSED if isinstance(error, AccuracyError) else _BAD_INPUT
+        message = f"error: {plain_text(str(error))}"
     except MemoryError:
         status = _BAD_INPUT
         message = (

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.metadata
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +10,8 @@ from typing import NoReturn
 from quantize.calibration.options import CalibrateOptions
 from quantize.cli.compare import ReportOptions
 from quantize.cli.flags import flags_of
+from quantize.data import ImageOptions
+from quantize.pipeline.gate import GateOptions
 from quantize.targets.options import RewriteOptions
 from quantize.training.options import TrainOptions
 from rewrites.errors import QuantizeError
@@ -32,13 +33,6 @@ class _ShowVersion(argparse.Action):
         parser.exit()
 
 
-def _numbers(text: str) -> list[float]:
-    try:
-        return [float(part) for part in re.split(r"[,\s]+", text.strip(" []()"))]
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a list such as 0.485,0.456,0.406") from None
-
-
 def _output(add: _AddArgument) -> None:
     add("-o", "--output", type=Path, required=True, help="the file to write")
     add("--external-data", action="store_true", help="keep the weights in OUTPUT.data (always so near 2 GB)")
@@ -48,16 +42,16 @@ def _plan_output(add: _AddArgument) -> None:
     add("-o", "--output", type=Path, help="write a plan file to edit")
 
 
-def _data(add: _AddArgument) -> None:
-    add("--data", type=Path, required=True, help="an .npz or .npy file, a folder of those, or images")
-    add("--mean", type=_numbers, metavar="R,G,B", help="for images: subtracted after dividing by 255")
-    add("--std", type=_numbers, metavar="R,G,B", help="for images: the divisor after that")
+def _data(add: _AddArgument, required: bool) -> None:
+    add("--data", type=Path, required=required, help="an .npz or .npy file, a folder of those, or images")
     add("--threads", type=int, default=0, metavar="N", help="how many to use (one per core)")
 
 
 # The flags that belong to no class of options, by their group.
-_OTHER_FLAGS = {"output": _output, "plan file": _plan_output, "data": _data}
-_OPTION_FLAGS = list(flags_of(RewriteOptions, CalibrateOptions, TrainOptions, ReportOptions))
+_OTHER_FLAGS = {"output": _output, "plan file": _plan_output}
+_OPTION_FLAGS = list(
+    flags_of(ImageOptions, RewriteOptions, CalibrateOptions, TrainOptions, GateOptions, ReportOptions)
+)
 
 
 @dataclass(frozen=True)
@@ -68,6 +62,7 @@ class _Command:
     groups: Sequence[str]
     # The command's defaults for option fields that have none of their own.
     defaults: Mapping[str, int] = field(default_factory=dict)
+    needs_data: bool = True
 
 
 _TRAINING = ("training", "validation and long runs")
@@ -75,8 +70,9 @@ _COMMANDS = {
     "quantize": _Command(
         "calibrate, train and export a float model",
         ["model"],
-        ["output", "format", "data", "quantizers", "calibration", *_TRAINING],
+        ["output", "format", "data", "quantizers", "calibration", "gate", *_TRAINING],
         {"steps": 0},
+        needs_data=False,
     ),
     "plan": _Command(
         "show what would be quantized, and why the rest would not", ["model"], ["plan file", "quantizers"]
@@ -99,7 +95,9 @@ def _add_arguments(parser: argparse.ArgumentParser, command: _Command) -> None:
     parser.add_argument("--json", action="store_true", help="print the summary as one JSON object")
     for title in command.groups:
         group = parser.add_argument_group(title)
-        if title in _OTHER_FLAGS:
+        if title == "data":
+            _data(group.add_argument, command.needs_data)
+        elif title in _OTHER_FLAGS:
             _OTHER_FLAGS[title](group.add_argument)
         for option in _OPTION_FLAGS:
             if option.flag.group == title:

@@ -13,12 +13,11 @@ from quantize.data import ImageOptions
 from quantize.graph.files import open_model
 from quantize.graph.quantizer import quantizers_in
 from quantize.graph.record import Record
-from quantize.metrics.comparison import CompareOptions
 from quantize.pipeline.destinations import Destinations
-from quantize.pipeline.export_warnings import FloatReference
 from quantize.pipeline.job import Job
-from quantize.pipeline.verification import Measurement
-from quantize.pipeline.writing import ModelFile, export_checked, write_checked
+from quantize.pipeline.quantizing import Quantization, QuantizeOptions
+from quantize.pipeline.without_data import quantize_without_data, refuse_options_for_data
+from quantize.pipeline.writing import Export, ModelFile, export_checked, write_checked
 from quantize.planning.plan_file import plan_as_toml, with_plan_file
 from quantize.planning.rewriter import make_plan, rewrite
 from quantize.report.plan_table import plan_rows
@@ -27,13 +26,9 @@ from quantize.runtime.progress import Progress
 from quantize.runtime.ranks import Ranks
 from quantize.targets.options import RewriteOptions
 from quantize.training.options import TrainOptions
-from quantize.training.split import Split
 from rewrites.loading import source_files
 from rewrites.options import options_among
 from rewrites.saving import bytes_of, replacing
-
-# Without held-out samples, the summary is measured on 128, or on as few as 16 if they would exceed 20 MB.
-_SUMMARY_SAMPLES = 128, 16, 20e6
 
 
 def _rewriting(arguments: Namespace) -> RewriteOptions:
@@ -60,7 +55,7 @@ def _job(
     rewriting: RewriteOptions | None = None,
     training: TrainOptions | None = None,
 ) -> Job:
-    files, images = Destinations(), ImageOptions(arguments.mean, arguments.std)
+    files, images = Destinations(), options_among(ImageOptions, vars(arguments))
     # The other ranks may be on machines that lack the output's folder.
     model = _open(path, arguments, files) if ranks.leads else open_model(path)
     return Job(model, arguments.data, images, arguments.threads, progress, ranks, rewriting, training, files)
@@ -71,46 +66,38 @@ def _write_graph(graph: ir.Model, arguments: Namespace, summary: Summary) -> Sum
     return replace(summary, output=str(arguments.output), output_bytes=size)
 
 
-def _write_export(
-    graph: ir.Model, arguments: Namespace, summary: Summary, measurement: Measurement | None = None
-) -> Summary:
-    file = ModelFile(arguments.output, arguments.external_data)
-    written = export_checked(graph, arguments.format, file, measurement)
-    return replace(
-        summary, output=str(file.path), output_bytes=written.size_in_bytes, comparison=written.comparison
-    )
-
-
 def _about(graph: ir.Model) -> Summary:
     record, count = Record.of(graph.graph), sum(1 for _ in quantizers_in(graph.graph))
     return Summary(target=record.target, quantizers=count, left_float=record.left_float)
 
 
 def quantize(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
-    training = options_among(TrainOptions, vars(arguments))
-    calibration = options_among(CalibrateOptions, vars(arguments))
-    job = _job(arguments.model, arguments, progress, ranks, _rewriting(arguments), training)
-    summary = _about(job.model)
-    summary.float_bytes, summary.quantized_input = bytes_of(job.model_files), job.came_quantized
-    summary.training = job.train(training, calibration)
-    summary.calibration = job.calibration
-    if not ranks.leads:
-        return summary
-    samples = job.validation if job.validation and summary.training else job.samples
-    reference = FloatReference(arguments.model, samples, arguments.seed, arguments.threads)
-    if summary.training is not None and summary.training.held_out:
-        others = None if job.validation is None else len(samples)
-        summary.measured_on, indices = "held-out", Split.of(len(samples), arguments.seed, others).validation
-    else:
-        summary.measured_on, indices = "given", reference.some(*_SUMMARY_SAMPLES)
-    # A loss graph may take labels that are not classes.
-    use_labels = training.loss != "distill" and (
-        training.loss_graph is None or job.labels_fit(training.label_output)
+    options, file = (
+        QuantizeOptions.among(vars(arguments)),
+        ModelFile(arguments.output, arguments.external_data),
     )
-    if use_labels and training.loss is None:
-        use_labels = job.labels_contradicted(training.label_output) is None
-    options = CompareOptions(training.label_output, use_labels, arguments.threads)
-    return _write_export(job.model, arguments, summary, Measurement(reference, indices, options, progress))
+    if arguments.data is not None:
+        job = _job(arguments.model, arguments, progress, ranks, options.rewriting, options.training)
+        summary = replace(_about(job.model), quantized_input=job.came_quantized)
+        summary.float_bytes = bytes_of(job.model_files)
+        outcome = Quantization(job, arguments.model, options, progress, ranks).run(file)
+    elif ranks.leads:
+        refuse_options_for_data(options, options_among(ImageOptions, vars(arguments)))
+        model = _open(arguments.model, arguments, Destinations())
+        float_bytes, graph = bytes_of(source_files(model)), rewrite(model, options.rewriting)
+        summary = replace(_about(graph), float_bytes=float_bytes, quantized_input=False)
+        outcome = quantize_without_data(graph, options, file)
+    else:
+        return Summary()
+    summary.calibration, summary.training = outcome.calibration, outcome.training
+    summary.measured_on, summary.gates = outcome.measured_on, outcome.gates
+    return summary if outcome.export is None else _with_export(summary, outcome.export, file)
+
+
+def _with_export(summary: Summary, written: Export, file: ModelFile) -> Summary:
+    summary.output, summary.output_bytes = str(file.path), written.size_in_bytes
+    summary.comparison, summary.latency = written.comparison, written.latency
+    return summary
 
 
 def plan(arguments: Namespace, _: Progress) -> Summary:
@@ -149,7 +136,8 @@ def train(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
 
 def export(arguments: Namespace, _: Progress) -> Summary:
     graph = _open(arguments.graph, arguments, Destinations())
-    return _write_export(graph, arguments, _about(graph))
+    summary, file = _about(graph), ModelFile(arguments.output, arguments.external_data)
+    return _with_export(summary, export_checked(graph, arguments.format, file), file)
 
 
 _SHARED = {command.__name__: command for command in (quantize, calibrate, train)}

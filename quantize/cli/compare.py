@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from quantize.cli.flags import Share
 from quantize.data import ImageOptions, Samples, open_samples
 from quantize.diagnosis.advice import advise
 from quantize.diagnosis.examining import ExamineOptions, examine
@@ -38,7 +37,9 @@ class ReportOptions:
     """The options that only `compare` takes."""
 
     html: Annotated[Path | None, _flag("also write the report as one self-contained page")] = None
-    min_agreement: Annotated[Share | None, _flag("exit with status 1 below this, such as 0.98")] = None
+    min_agreement: Annotated[
+        float | None, _flag("exit with status 1 below this, such as 0.98", is_share=True)
+    ] = None
     layer_samples: Annotated[
         int | None, _flag("for the figures by layer, which 0 leaves out (4 to 128, by the model's size)")
     ] = None
@@ -89,7 +90,7 @@ def _compare_outputs(
     destinations.check()
     summary = Summary(float_bytes=bytes_of(source_files(model)), output_bytes=bytes_of(files))
     samples = open_samples(
-        arguments.data, required_inputs(model.graph), ImageOptions(arguments.mean, arguments.std)
+        arguments.data, required_inputs(model.graph), options_among(ImageOptions, vars(arguments))
     )
     options = CompareOptions(arguments.label_output, threads=arguments.threads)
     session, indices = default_session(arguments.quantized, arguments.threads), list(range(len(samples)))

@@ -2,17 +2,15 @@
 
 import argparse
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NewType, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from quantize.targets.built_in import BUILT_IN
 from rewrites.options import Flag
-
-# A number from 0 to 1, which the command also takes as a percentage.
-Share = NewType("Share", float)
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,8 @@ class OptionFlag:
         """Add the flag. A field without a default is required, unless the command has one among its `defaults`."""
         default = defaults.get(self.name, self.default)
         settings = _parsing_of(self.types)
+        if self.flag.is_share:
+            settings["type"] = _share
         settings["help"] = self.flag.help.format(targets=", ".join(BUILT_IN))
         if self.flag.metavar is not None:
             settings["metavar"] = self.flag.metavar
@@ -61,7 +61,7 @@ def _parsing_of(types: tuple[Any, ...]) -> dict[str, Any]:
         Sequence[str]: {"action": "append", "default": []},
         int: {"type": int, "metavar": "N"},
         float: {"type": float, "metavar": "X"},
-        Share: {"type": _share, "metavar": "X"},
+        Sequence[float]: {"type": _numbers},
         str: {},
     }
     return parsing[kind]
@@ -76,3 +76,10 @@ def _share(text: str) -> float:
     if not 0 <= share <= 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a share such as 0.98 or 98%")
     return share
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in re.split(r"[,\s]+", text.strip(" []()"))]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a list such as 0.485,0.456,0.406") from None

@@ -41,10 +41,11 @@ class Head:
         return self.activation in ("Softmax", "LogSoftmax")
 
     def class_axis(self, scores: Array) -> int | None:
-        """The axis of classes, if any, inferred without labels from the activation or from a rank of 2."""
-        if scores.ndim < 2 or not (self.has_classes or scores.ndim == 2):
+        """The axis of classes, if any, inferred without labels from its kind or from a rank of 2."""
+        is_known = self.kind == "classes"
+        if scores.ndim < 2 or self.kind == "embedding" or not (is_known or scores.ndim == 2):
             return None
-        axis = self.axis if self.has_classes else 1
+        axis = self.axis if is_known else 1
         return axis if scores.shape[axis] > 1 else None
 
 

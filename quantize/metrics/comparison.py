@@ -14,6 +14,7 @@ from quantize.data import Batch, Samples
 from quantize.graph.labels import LabelLayout
 from quantize.graph.record import model_outputs
 from quantize.graph.roles import Roles
+from quantize.metrics.fidelity import Fidelity, OutputError
 from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.progress import Progress
 from rewrites.editing import keep_outputs
@@ -31,11 +32,21 @@ class Comparison:
     samples: int
     # The share of top-1 predictions that are equal, if the main output has classes.
     agreement: float | None = None
+    # Its standard error. It is above 0 even if all predictions are equal, since other samples may differ.
+    agreement_uncertainty: float | None = None
+    # The mean cosine of the first output that is an embedding.
+    cosine: float | None = None
     # Each model's share of right predictions, if the data has labels.
     float_accuracy: float | None = None
     accuracy: float | None = None
     # The signal-to-quantization-noise ratio of each float output is None where the error is not finite.
     sqnr_db: dict[str, float | None] = field(default_factory=dict)
+    # The error of each output, by the measure that suits it.
+    errors: dict[str, OutputError] = field(default_factory=dict)
+
+    @property
+    def far_outputs(self) -> list[str]:
+        return [name for name, error in self.errors.items() if error.is_far]
 
 
 @dataclass(frozen=True)
@@ -97,8 +108,7 @@ class SampleOutputs:
     # Both models' outputs for the `first_batches`.
     wanted: list[dict[str, Array]] = field(default_factory=list)
     got: list[dict[str, Array]] = field(default_factory=list)
-    # These are the shortest times for a sample. They compare only roughly: the float model has no default session.
-    float_seconds: float = math.inf
+    # The file's shortest time for a sample.
     seconds: float = math.inf
 
 
@@ -113,15 +123,27 @@ def first_batches(samples: Samples, indices: list[int]) -> list[Batch]:
 
 
 class _Share:
+    """The share of predictions that hit. A sample may hold many, such as one for each pixel."""
+
     def __init__(self) -> None:
         self._hits = self._total = 0
+        self._by_sample: list[float] = []
 
     def add(self, hits: Array) -> None:
         self._hits += int(np.count_nonzero(hits))
         self._total += hits.size
+        if hits.size:
+            self._by_sample += hits.reshape(len(hits), -1).mean(axis=1).tolist()
 
     def result(self) -> float | None:
         return self._hits / self._total if self._total else None
+
+    def uncertainty(self) -> float | None:
+        if not self._total:
+            return None
+        # The second term is about one miss, which is all that a run without misses can rule out.
+        variance = float(np.var(self._by_sample)) / len(self._by_sample)
+        return math.sqrt(variance + 1 / (self._total + 1) ** 2)
 
 
 def compare_models(
@@ -143,16 +165,12 @@ def compare_models(
     # A `Program` reads the weights without copying them; a second default session would hold two more copies.
     program = CpuBackend(options.threads).open(reference)
     agreement, accuracies = _Share(), (_Share(), _Share())
-    noise, seen = Noise(roles), 0
+    noise, fidelity, seen = Noise(roles), Fidelity(roles), 0
     for batch in progress.over_batches(samples.batches(indices, _BATCH_SIZE), len(indices), "Comparing"):
         start = time.perf_counter()
         got = run_session(session, names, batch)
-        middle = time.perf_counter()
+        sample_outputs.seconds = min(sample_outputs.seconds, (time.perf_counter() - start) / batch.count)
         wanted = program.run(batch.inputs)
-        sample_outputs.float_seconds = min(
-            sample_outputs.float_seconds, (time.perf_counter() - middle) / batch.count
-        )
-        sample_outputs.seconds = min(sample_outputs.seconds, (middle - start) / batch.count)
         if seen < _BATCH_SIZE:
             sample_outputs.wanted.append(wanted)
             sample_outputs.got.append(got)
@@ -163,7 +181,12 @@ def compare_models(
                     f"the output '{name}' has another shape in '{path.name}'; compare a model with its own export"
                 )
         noise.add(batch, wanted, got)
-        if head is None or head.name not in names or wanted[head.name].dtype.kind != "f":
+        fidelity.add(batch, wanted, got)
+        if head is None or head.name not in names:
+            continue
+        if wanted[head.name].dtype.kind != "f":
+            # The output holds the indices of the classes that an ArgMax picked.
+            agreement.add(np.atleast_1d(wanted[head.name] == got[head.name])[: batch.count])
             continue
         pair, axis = (wanted[head.name], got[head.name]), head.class_axis(wanted[head.name])
         if options.use_labels and batch.labels is not None:
@@ -173,8 +196,17 @@ def compare_models(
             axis = layout.axis
         if axis is not None:
             agreement.add((pair[0].argmax(axis) == pair[1].argmax(axis))[: batch.count])
-    sqnr = noise.sqnr_db()
-    return Comparison(len(indices), agreement.result(), accuracies[0].result(), accuracies[1].result(), sqnr)
+    errors = fidelity.result()
+    return Comparison(
+        samples=len(indices),
+        agreement=agreement.result(),
+        agreement_uncertainty=agreement.uncertainty(),
+        cosine=next((each.cosine for each in errors.values() if each.cosine is not None), None),
+        float_accuracy=accuracies[0].result(),
+        accuracy=accuracies[1].result(),
+        sqnr_db=noise.sqnr_db(),
+        errors=errors,
+    )
 
 
 def _comparable_outputs(graph: ir.Graph, session: ort.InferenceSession, path: Path) -> list[str]:

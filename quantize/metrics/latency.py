@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import onnxruntime as ort
 
@@ -23,6 +23,13 @@ class Latency:
     @property
     def ratio(self) -> float:
         return self.quantized_ms / self.float_ms
+
+    def as_json(self) -> dict[str, float]:
+        return asdict(self) | {"ratio": self.ratio}
+
+    def __str__(self) -> str:
+        against = f"{self.ratio:.2f} times float's {self.float_ms:.2f} ms"
+        return f"{self.quantized_ms:.2f} ms for a batch of {self.batch_size}, {against}"
 
 
 def time_in_turns(

@@ -7,14 +7,16 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from quantize.calibration.held_out import hold_out
+from quantize.calibration.held_out import held_out_count, hold_out, simulated_errors
 from quantize.calibration.options import CalibrateOptions, CalibrationReport
 from quantize.calibration.source import Source, spread_sample
-from quantize.calibration.stage import calibrate_in_place
+from quantize.calibration.stage import Acceptance, calibrate_in_place
 from quantize.data import Data, ImageOptions, Samples, open_samples, require_variation
 from quantize.exporting.stage import require_quantizers
 from quantize.graph.files import open_model
+from quantize.graph.modes import float_model
 from quantize.graph.quantizer import quantizers_in
+from quantize.graph.roles import Roles
 from quantize.pipeline.checkpoints.checkpoint import Checkpoint, CheckpointWriter
 from quantize.pipeline.checkpoints.fingerprint import (
     Fingerprint,
@@ -50,6 +52,7 @@ logger = logging.getLogger("onnx_qat")
 _BYTES_TO_RESUME, _BYTES_TO_AGREE = 1 << 30, 1 << 24
 # A longer calibration is saved at once. A shorter one waits for the checkpoint of the first step.
 LONG_CALIBRATION_SECONDS = 60.0
+_SAMPLES_TO_WARN = 32
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,8 @@ class Job:
         self.samples = open_samples(data, required_inputs(model.graph), images)
         self.validation: Samples | None = None
         self.calibration: CalibrationReport | None = None
+        # If it is set, calibration spends precision to satisfy it.
+        self.accepts: Acceptance | None = None
         self._images, self._progress, self._ranks = images, progress, ranks
         self._backend = CpuBackend(ranks.threads(threads))
 
@@ -108,6 +113,15 @@ class Job:
             return False
         return True
 
+    def has_classes(self, label_output: str | None) -> bool:
+        """Whether the output that labels would belong to picks a class, so that it has an agreement."""
+        head = Roles.of(self.model.graph).labelled_head(label_output)
+        if head is None:
+            return False
+        probe = self._backend.open(float_model(self.model, original=False, outputs=[head.scores]))
+        (scores,) = probe.run(next(self.samples.batches([0], 1)).inputs).values()
+        return head.class_axis(scores) is not None
+
     def labels_contradicted(self, label_output: str | None) -> str | None:
         """Why the float model plainly contradicts the labels, if it does."""
         return contradiction(self.model, self.validation or self.samples, label_output, self._backend)
@@ -118,16 +132,36 @@ class Job:
 
     def calibrate(self, options: CalibrateOptions) -> CalibrationReport:
         self._require_agreement(options, None)
-        return self._calibrate(options)
+        has_free_widths = all(q.width_is_free for q in quantizers_in(self.model.graph))
+        report = self._calibrate(options)
+        # A user who asks for few bits expects a loss, which training is to make up for.
+        if has_free_widths and options.average_bits is None:
+            held_out = self._sources(options.seed)[1].at_most(_SAMPLES_TO_WARN)
+            for name, error in simulated_errors(self.model, held_out).items():
+                if error.is_far:
+                    logger.warning("the output '%s' is far from the float model's; train the graph", name)
+        return report
+
+    def held_out(self, seed: int) -> list[int]:
+        """Return the samples that calibration did not see, or that it will not see if it is still to come."""
+        count, report = len(self.samples), self.calibration
+        for_a_gate = self.accepts is not None and self.validation is None
+        return hold_out(count, report.held_out_samples if report else held_out_count(count, for_a_gate), seed)
+
+    def _sources(self, seed: int) -> tuple[Source, Source]:
+        """Return the samples to calibrate on and those to measure on, which are the same if there are few."""
+        unseen = self.held_out(seed)
+        seen = sorted(set(range(len(self.samples))).difference(unseen))
+        source = replace(self.source(1, seed), indices=seen)
+        return source, replace(source, indices=unseen or seen)
 
     def _calibrate(self, options: CalibrateOptions) -> CalibrationReport:
         require_variation(self.samples)
-        seen, unseen = hold_out(len(self.samples), options.seed)
-        source = replace(self.source(len(self.samples), options.seed), indices=seen)
-        held_out = replace(source, indices=unseen or seen)
+        source, held_out = self._sources(options.seed)
         report = calibrate_in_place(
-            self.model, options, source.at_most(options.calibration_samples), held_out
+            self.model, options, source.at_most(options.calibration_samples), held_out, self.accepts
         )
+        report.held_out_samples = len(self.samples) - len(source.indices)
         if self._ranks.size > 1:
             # All ranks used the same sums, but another processor may have rounded differently since.
             packed, report = self._ranks.broadcast((PackedModel.of(self.model), report))
@@ -183,6 +217,12 @@ class Job:
                 writer.save_calibration()
         return _Start(options, writer, None if found is None else found.training)
 
+    def open_validation(self, options: TrainOptions) -> None:
+        if options.validation_data is not None and self.validation is None:
+            inputs = required_inputs(self.model.graph)
+            self.validation = open_samples(options.validation_data, inputs, self._images)
+            self.files.reads(options.validation_data)
+
     def _opened(self, options: TrainOptions) -> TrainOptions:
         """Open the validation data, and return the options with loaded models in place of their paths."""
 
@@ -193,10 +233,7 @@ class Job:
             self.files.reads(source, *source_files(model))
             return model
 
-        if options.validation_data is not None:
-            inputs = required_inputs(self.model.graph)
-            self.validation = open_samples(options.validation_data, inputs, self._images)
-            self.files.reads(options.validation_data)
+        self.open_validation(options)
         return replace(options, teacher=opened(options.teacher), loss_graph=opened(options.loss_graph))
 
     def _check(self, options: TrainOptions) -> None:

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,23 +11,20 @@ import onnxruntime as ort
 from quantize.diagnosis.files import QuantizedFile
 from quantize.diagnosis.kernels import saturating_layers
 from quantize.graph.eval_graph import make_eval_graph
-from quantize.graph.files import open_model
 from quantize.graph.modes import float_model
 from quantize.graph.quantizer import quantizers_in
 from quantize.graph.roles import Roles
 from quantize.metrics.comparison import (
-    CompareOptions,
     Comparison,
     Noise,
     SampleOutputs,
-    compare_models,
     first_batches,
     open_session,
     run_session,
 )
-from quantize.pipeline.export_warnings import SAFE_EXPORT, FloatReference
+from quantize.pipeline.gate import SAFE_EXPORT
+from quantize.pipeline.measurement import Measurement
 from quantize.runtime.cpu.backend import CpuBackend
-from quantize.runtime.progress import QUIET, Progress
 from quantize.targets.registry import target_of
 from rewrites.editing import keep_outputs
 from rewrites.errors import QuantizeError, quoted
@@ -43,23 +39,13 @@ _MISMATCH_FACTOR, _NOTABLE_SHARE, _GROSS_SHARE = 5, 1e-3, 1e-2
 logger = logging.getLogger("onnx_qat")
 
 
-@dataclass(frozen=True)
-class Measurement:
-    """On which samples an export is compared with the float model, and how."""
-
-    reference: FloatReference
-    indices: list[int]
-    options: CompareOptions
-    progress: Progress = QUIET
-
-
 class Verification:
     """Keeps the eval graph's outputs for the first few samples, and compares the export's with them."""
 
     def __init__(self, measurement: Measurement, roles: Roles) -> None:
         self._roles = roles
-        self._measurement, self._reference = measurement, measurement.reference
-        self._batches = first_batches(self._reference.samples, measurement.indices)
+        self._measurement, self._threads = measurement, measurement.options.threads
+        self._batches = first_batches(measurement.samples, measurement.indices)
         self._simulated: list[dict[str, Array]] = []
         self._unrounded: list[dict[str, Array]] = []
         self.sample_outputs = SampleOutputs()
@@ -76,20 +62,12 @@ class Verification:
         keep_outputs(model.graph, list(filter(is_float, model.graph.outputs)))
         if not model.graph.outputs:
             return []
-        program = CpuBackend(self._reference.threads).open(model)
+        program = CpuBackend(self._threads).open(model)
         return [program.run(batch.inputs) for batch in self._batches]
 
     def measure(self, path: Path, session: ort.InferenceSession) -> Comparison:
         """Compare the file with float. Refuse it if it is wrong in itself, and warn if only onnxruntime errs."""
-        original, samples = open_model(self._reference.original), self._reference.samples
-        indices, options, progress = (
-            self._measurement.indices,
-            self._measurement.options,
-            self._measurement.progress,
-        )
-        comparison = compare_models(
-            original, path, samples, indices, options, progress, session, self.sample_outputs
-        )
+        comparison = self._measurement.compare(path, session, self.sample_outputs)
         if self._simulated and (mismatch := self._mismatch(self.sample_outputs.got, _NOTABLE_SHARE)):
             self._explain(path, mismatch)
         return comparison
@@ -110,7 +88,7 @@ class Verification:
         return None
 
     def _explain(self, path: Path, mismatch: str) -> None:
-        plain = open_session(path, SessionSettings(threads=self._reference.threads, optimize=False).options())
+        plain = open_session(path, SessionSettings(threads=self._threads, optimize=False).options())
         unfused = [run_session(plain, self._simulated[0], batch) for batch in self._batches]
         if gross := self._mismatch(unfused, _GROSS_SHARE):
             raise QuantizeError(

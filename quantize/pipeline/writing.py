@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import logging
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,20 +9,24 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+import onnxruntime as ort
 
 from quantize.exporting.stage import export_in_place
 from quantize.graph.files import finished
 from quantize.graph.roles import Roles
 from quantize.metrics.comparison import Comparison, default_session
-from quantize.pipeline.export_warnings import warn_if_far, warn_if_slow
-from quantize.pipeline.verification import Measurement, Verification
+from quantize.metrics.latency import Latency
+from quantize.pipeline.measurement import Measurement
+from quantize.pipeline.timing import time_export
+from quantize.pipeline.verification import Verification
 from quantize.targets.options import ExportFormat
 from quantize.targets.registry import target_of
 from rewrites.errors import QuantizeError, one_line
 from rewrites.program import RunError
-from rewrites.saving import WriteError, bytes_of, data_file_of, save_model
+from rewrites.saving import bytes_of, data_file_of, save_model
 
-logger = logging.getLogger("onnx_qat")
+# It gets the draft of an export, its comparison and its session, and raises if the draft must not be kept.
+Approval = Callable[[Path, Comparison, ort.InferenceSession], object]
 
 
 class InvalidModelError(QuantizeError):
@@ -39,10 +42,11 @@ class ModelFile:
 @dataclass
 class Export:
     model: ir.Model
-    # With any external data. None if the file could not be checked.
-    size_in_bytes: int | None = None
+    # With any external data.
+    size_in_bytes: int = 0
     # None without a measurement.
     comparison: Comparison | None = None
+    latency: Latency | None = None
 
 
 def write_checked(model: ir.Model, file: ModelFile, inspect: Callable[[Path], None] = lambda _: None) -> int:
@@ -63,12 +67,9 @@ def export_checked(
     format: ExportFormat,
     file: ModelFile | None = None,
     measurement: Measurement | None = None,
+    approve: Approval = lambda *_: None,
 ) -> Export:
-    """Export a graph, which must not be used afterwards, and check the result as docs/exporting.md says.
-
-    Without a `file` nothing is replaced, and the caller may have a runtime that knows more operators. So a
-    model that fails the checker or does not load is then returned with a warning.
-    """
+    """Export a graph, which must not be used afterwards, and check the result as docs/exporting.md says."""
     is_timed = file is not None and target_of(graph.graph).conventions.runs_in_onnxruntime
     verification = None if measurement is None else Verification(measurement, Roles.of(graph.graph))
     if verification is not None:
@@ -79,31 +80,30 @@ def export_checked(
 
     def inspect(draft: Path) -> None:
         try:
-            session = default_session(draft, 1 if measurement is None else measurement.reference.threads)
+            session = default_session(draft, 1 if measurement is None else measurement.options.threads)
         except RunError as error:
             raise InvalidModelError(str(error)) from error
-        export.comparison = None if verification is None else verification.measure(draft, session)
+        if verification is not None:
+            export.comparison = verification.measure(draft, session)
+            approve(draft, export.comparison, session)
 
     with _place_for(file) as place:
         export.size_in_bytes = write_checked(export.model, place, inspect)
-        if measurement is not None and verification is not None and export.comparison is not None:
-            warn_if_far(place.path, export.comparison, measurement.reference, measurement.progress)
-            if is_timed:
-                warn_if_slow(place.path, measurement.reference, verification.sample_outputs)
+    if is_timed and measurement is not None and verification is not None:
+        assert isinstance(measurement.original, Path)
+        seconds = verification.sample_outputs.seconds
+        export.latency = time_export(measurement.original, place.path, measurement.samples, seconds)
     return export
 
 
 @contextlib.contextmanager
 def _place_for(file: ModelFile | None) -> Iterator[ModelFile]:
-    """Yield the file, or else a temporary one, for which an invalid model is only a warning."""
+    """Yield the file, or else a temporary one."""
     if file is not None:
         yield file
         return
     with tempfile.TemporaryDirectory(prefix="onnx-qat-") as folder:
-        try:
-            yield ModelFile(Path(folder, "export.onnx"))
-        except (InvalidModelError, WriteError) as error:
-            logger.warning("the export could not be verified: %s", error)
+        yield ModelFile(Path(folder, "export.onnx"))
 
 
 def _run_checker(path: Path) -> None:

@@ -38,9 +38,7 @@ class CompareReport:
     page: str | None = None
 
     def as_json(self) -> dict[str, Any]:
-        fields: dict[str, Any] = {
-            "latency": self.latency and asdict(self.latency) | {"ratio": self.latency.ratio}
-        }
+        fields: dict[str, Any] = {"latency": self.latency and self.latency.as_json()}
         if self.diagnosis is not None and self.advice is not None:
             layers = [{key: getattr(each, key) for key in _LAYER_KEYS} for each in self.diagnosis.layers]
             fields |= {"layer_samples": self.diagnosis.samples, "layers": layers}
@@ -51,11 +49,8 @@ class CompareReport:
 
     def as_lines(self) -> list[tuple[str, str]]:
         lines = []
-        if (time := self.latency) is not None:
-            against = f"{time.ratio:.2f} times float's {time.float_ms:.2f} ms"
-            lines.append(
-                ("Latency", f"{time.quantized_ms:.2f} ms for a batch of {time.batch_size}, {against}")
-            )
+        if self.latency is not None:
+            lines.append(("Latency", str(self.latency)))
         if self.gate is not None:
             verdict = (
                 "passed: the agreement is at least" if self.gate[1] else "FAILED: the agreement is below"

@@ -1,14 +1,24 @@
 """The summary of a command, as data that prints as text or as JSON."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
 
-from quantize.calibration.options import CalibrationReport
+from quantize.calibration.options import CalibrationReport, Precision
 from quantize.metrics.comparison import Comparison
+from quantize.metrics.fidelity import OutputError
+from quantize.metrics.latency import Latency
 from quantize.report.plan_table import PlanRow
 from quantize.training.options import TrainReport
 from rewrites.errors import first_few
+
+_PRECISIONS: dict[Precision, str] = {
+    "static": "static",
+    "rescaled": "static with rescaled channels",
+    "dynamic": "dynamic",
+    "16-bit": "in 16 bits",
+    "float": "in float",
+}
 
 
 class Findings(Protocol):
@@ -29,8 +39,12 @@ class Summary:
     calibration: CalibrationReport | None = None
     training: TrainReport | None = None
     comparison: Comparison | None = None
-    # "held-out" if the comparison's samples were kept out of training, and otherwise "given".
+    # "held-out" if calibration and training did not see the comparison's samples, and otherwise "given".
+    # It is "nothing" for an export that was made without data.
     measured_on: str | None = None
+    latency: Latency | None = None
+    # What was measured for each gate that the user gave.
+    gates: list[str] = field(default_factory=list)
     # Whether the input was a QDQ model, which then takes the place of float in the other fields.
     quantized_input: bool | None = None
     left_float: dict[str, str] = field(default_factory=dict)
@@ -46,6 +60,8 @@ class Summary:
         training = fields.pop("training") or {"steps": 0, "trained_parameters": 0, "resumed_from": 0}
         calibration, comparison = fields.pop("calibration") or {}, fields.pop("comparison") or {}
         known = {key: value for key, value in fields.items() if value is not None}
+        if self.latency is not None:
+            known["latency"] = self.latency.as_json()
         findings = {} if self.findings is None else self.findings.as_json()
         return known | calibration | training | comparison | findings
 
@@ -70,6 +86,11 @@ class Summary:
             lines.append(("Ranks", f"{self.ranks}{sent}"))
         if self.comparison is not None:
             lines += _comparison_lines(self.comparison, self.measured_on, reference)
+        elif self.measured_on == "nothing":
+            lines.append(("Accuracy", "not measured, as there was no data; `onnx-qat compare` measures it"))
+        if self.latency is not None:
+            lines.append(("Latency", str(self.latency)))
+        lines += [("Gate", f"passed: {finding}") for finding in self.gates]
         by_reason = defaultdict(list)
         for node, reason in self.left_float.items():
             by_reason[reason].append(node)
@@ -80,11 +101,13 @@ class Summary:
 def _calibration_lines(report: CalibrationReport) -> list[tuple[str, str]]:
     counts = {"samples": report.calibration_samples, "activations equalized": len(report.equalized)}
     counts |= {"layers corrected": len(report.compensated)}
-    lines = [("Calibration", ", ".join(f"{count} {what}" for what, count in counts.items() if count))]
+    done = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+    lines = [("Calibration", done)] if done else []
     if report.narrowed:
         lines.append(("4-bit weights", first_few(report.narrowed)))
-    if report.widened:
-        lines.append(("Widened", f"{first_few(report.widened)}: at 8 bits they caused most of the error"))
+    if layers := Counter(report.precision.values()):
+        parts = (f"{layers[each]} {words}" for each, words in _PRECISIONS.items() if layers[each])
+        lines.append(("Activations", "of the layers, " + ", ".join(parts)))
     return lines
 
 
@@ -110,14 +133,24 @@ def _comparison_lines(
 ) -> list[tuple[str, str]]:
     lines = [("Measured on", " ".join(filter(None, (str(comparison.samples), measured_on, "samples"))))]
     if comparison.agreement is not None:
-        lines.append(("Agreement", f"{comparison.agreement:.2%} with {reference}"))
+        margin = f"give or take {100 * (comparison.agreement_uncertainty or 0):.2f}"
+        lines.append(("Agreement", f"{comparison.agreement:.2%} with {reference}, {margin}"))
     if comparison.accuracy is not None:
         lines.append(
             ("Accuracy", f"{comparison.accuracy:.2%} ({reference}: {comparison.float_accuracy:.2%})")
         )
+    lines += [("Error", f"{name}: {error_text(error)}") for name, error in comparison.errors.items()]
     for name, decibels in comparison.sqnr_db.items():
         lines.append(("SQNR", f"{name}: " + ("not finite" if decibels is None else f"{decibels:.1f} dB")))
     return lines
+
+
+def error_text(error: OutputError) -> str:
+    verdict = "far from float" if error.is_far else "close to float" if error.is_close else "noticeable"
+    text = f"{error.error:.2%} of its variation, give or take {100 * error.uncertainty:.2f}: {verdict}"
+    if error.kl_divergence is not None:
+        return f"{text} (KL divergence {error.kl_divergence:.2g})"
+    return text if error.cosine is None else f"{text} (cosine {error.cosine:.4f})"
 
 
 def _size(count: int) -> str:

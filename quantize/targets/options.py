@@ -48,7 +48,7 @@ class RewriteOptions:
 
     target: Annotated[str, _flag("where the model will run: {targets}", "NAME")] = "ort-cpu"
     weight_bits: Annotated[int | None, _flag("for every weight (8)")] = None
-    activation_bits: Annotated[int | None, _flag("for activations (8, and 16 for a few that need it)")] = None
+    activation_bits: Annotated[int | None, _flag("for every activation (chosen layer by layer)")] = None
     symmetric: Annotated[bool, _flag("balance the activations' ranges around 0")] = False
     quant_delay: Annotated[int | None, _flag("train in float before step N")] = 0
     freeze_bn_delay: Annotated[int | None, _flag("freeze live statistics from step N on")] = None
@@ -75,3 +75,13 @@ class RewriteOptions:
         check_choice("batch_norm", self.batch_norm, get_args(BatchNormMode))
         if isinstance(self.skip, str):
             object.__setattr__(self, "skip", (self.skip,))
+
+    @property
+    def gives_widths(self) -> bool:
+        """Whether the user chose a bit width or a number format, for the whole model or for any layer."""
+        settings = [
+            LayerSettings(self.weight_bits, self.activation_bits),
+            *(rule.settings for rule in self.rules),
+        ]
+        has_bits = any((each.weight_bits, each.activation_bits) != (None, None) for each in settings)
+        return has_bits or self.float8

@@ -61,7 +61,7 @@ def test_after_any_interruptions_the_same_command_writes_the_same_file(tmp_path,
     assert main(RESUMABLE) == 0
     resumed = json.loads(capsys.readouterr().out)
     assert resumed["resumed_from"] == 13
-    assert resumed | {"resumed_from": 0, "output": "whole.onnx"} == whole
+    assert resumed | {"resumed_from": 0, "output": "whole.onnx", "latency": whole["latency"]} == whole
     assert Path("out.onnx").read_bytes() == Path("whole.onnx").read_bytes()
     assert logged("out.log") == logged("whole.log")
     assert not list(tmp_path.glob(".*"))

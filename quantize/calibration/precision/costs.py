@@ -54,6 +54,12 @@ def tensors_to_size(graph: ir.Graph, structure: Structure) -> list[str]:
     )
 
 
+def dynamic_product_pays(depth: int, width: int) -> bool:
+    """Whether a dynamic quantizer and an integer kernel take less time for a row than a float product does."""
+    overhead = (_CONVERSION + _DYNAMIC_INPUT) * depth + (_INTEGER_RESULT + _DYNAMIC_RESULT) * width
+    return (1 - _INTEGER_PRODUCT) * depth * width > overhead
+
+
 @dataclass(frozen=True)
 class _Work:
     products: float

@@ -1,17 +1,16 @@
 import numpy as np
-import onnx
 import pytest
 
 import quantize
 from quantize import Session
 from quantize.calibration.gptq import Compensator
+from quantize.calibration.held_out import held_out_count, hold_out
 from quantize.calibration.layers import correctable_layers
 from quantize.graph.modes import float_model
 from tests.support import (
     count_kernels,
     images,
     initializers,
-    nodes_of,
     normal,
     parse,
     run_plain,
@@ -61,7 +60,7 @@ def test_the_sample_limit_draws_from_the_whole_data():
     data = {
         "image": np.ones((200, 3, 8, 8), np.float32) * np.arange(200, dtype=np.float32).reshape(-1, 1, 1, 1)
     }
-    graph = quantize.create_training_graph(small_cnn())
+    graph = quantize.create_training_graph(small_cnn(), activation_bits=8)
     highs = [
         Session(quantize.calibrate(graph, data, calibration_samples=5, seed=seed)).variables[
             "image/act_quant/max"
@@ -89,7 +88,7 @@ def layer_pair(activation, imbalance, residual=False):
 
 
 def quality(model, data, fresh, **options):
-    exported = quantize.quantize_model(model, data, **options)
+    exported = quantize.quantize_model(model, data, min_agreement=0, **options)
     return sqnr_db(run_plain(model, fresh)[0], run_plain(exported, fresh)[0]), exported
 
 
@@ -127,21 +126,6 @@ def test_an_outlying_channel_moves_into_the_weights():
     assert count_kernels(exported)["MatMulIntegerToFloat"] == 1
 
 
-@pytest.mark.parametrize(("bits", "widened"), [(None, True), (8, False)])
-def test_a_ruinous_activation_is_widened_unless_its_width_was_given(caplog, bits, widened):
-    """The weight is shared, so no rescaling can help."""
-    model = outlier_model("a = Mul (x, gain) p = MatMul (a, w) q = MatMul (x, w) y = Add (p, q)")
-    model.graph.initializer[1].CopyFrom(
-        onnx.numpy_helper.from_array(normal(0, 32, 8) * (np.arange(32) != 3)[:, None], "w")
-    )
-    result, exported = quality(
-        model, {"x": normal(1, 128, 32)}, {"x": normal(2, 128, 32)}, activation_bits=bits
-    )
-    assert (result > 25) == widened == ("'a' gets 16 bits" in caplog.text)
-    types = sorted(node.inputs[2].dtype.name for node in nodes_of(exported, "QuantizeLinear"))
-    assert types == (["UINT16", "UINT8"] if widened else ["UINT8", "UINT8"])
-
-
 def test_the_bias_takes_the_mean_error():
     model = parse(
         "g (float[N, 64] x) => (float[N, 8] y) { m = MatMul (x, w) y = Add (m, b) }",
@@ -149,7 +133,7 @@ def test_the_bias_takes_the_mean_error():
         b=normal(1, 8),
     )
     data, fresh = {"x": 10 + normal(2, 128, 64)}, {"x": 10 + normal(3, 512, 64)}
-    exports = (quantize.quantize_model(model, data, calibrator=each) for each in ("minmax", "auto"))
+    exports = (quality(model, data, fresh, calibrator=each)[1] for each in ("minmax", "auto"))
     plain, corrected = (
         np.abs((run_plain(each, fresh)[0] - run_plain(model, fresh)[0]).mean(0)).mean() for each in exports
     )
@@ -207,7 +191,7 @@ def input_range(x, **options):
     model = parse(
         "g (float[N, 500] x) => (float[N, 2] y) { y = MatMul (x, w) }", w=np.sign(normal(0, 500, 2))
     )
-    graph = quantize.create_training_graph(model)
+    graph = quantize.create_training_graph(model, activation_bits=8)
     variables = Session(quantize.calibrate(graph, {"x": x}, **options)).variables
     return float(variables["x/act_quant/min"]), float(variables["x/act_quant/max"])
 
@@ -290,7 +274,8 @@ def test_a_range_stops_where_a_relu_hides_the_rest():
 def test_the_default_leaves_room_for_what_few_samples_did_not_show():
     x = np.random.default_rng(0).laplace(size=(1024, 500)).astype(np.float32)
     assert x[:32].max() < input_range(x[:32])[1] < 1.5 * x.max()
-    assert input_range(x) == (x.min(), x.max())
+    seen = np.delete(x, hold_out(len(x), held_out_count(len(x), for_a_gate=False), seed=0), axis=0)
+    assert input_range(x) == (seen.min(), seen.max())
     assert input_range(x[:32].clip(-1, 1)) == pytest.approx((-1, 1))
 
 

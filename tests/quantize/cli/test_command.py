@@ -55,10 +55,10 @@ def test_quantize_reports_what_it_wrote(summary, folder):
 
 
 def test_the_stages_give_the_same_file_as_the_whole(summary):
-    summary(f"{QUANTIZE} --weight-bits 4 --activation-bits 5 --steps 6 --seed 3")
+    summary(f"{QUANTIZE} --weight-bits 4 --activation-bits 5 --steps 20 --seed 3")
     summary("prepare model.onnx --weight-bits 4 --activation-bits 5 -o 1.onnx")
     summary("calibrate 1.onnx --data data.npz --seed 3 -o 2.onnx")
-    assert summary("train 2.onnx --data data.npz --steps 6 --seed 3 -o 3.onnx")["best_step"] > 0
+    assert summary("train 2.onnx --data data.npz --steps 20 --seed 3 -o 3.onnx")["best_step"] > 0
     summary("export 3.onnx -o staged.onnx")
     np.testing.assert_equal(initializers("staged.onnx"), initializers("out.onnx"))
 
@@ -156,7 +156,7 @@ def write_bad_inputs():
         ("quantize model.onnx --data data.npz -o data.npz", "replace the input"),
         ("quantize model.onnx --data data.npz -o nowhere/out.onnx", "cannot write"),
         ("quantize model.onnx --data data.npz -o .", "is a folder"),
-        ("quantize model.onnx -o out.onnx", "--data"),
+        ("quantize model.onnx -o out.onnx --steps 3", "--data"),
         (f"{QUANTIZE} --weight-bits 9", "from 2 to 8"),
         (f"{QUANTIZE} --steps -1", "at least 0"),
         (f"{QUANTIZE} --skip haed/gemm", "did you mean 'head/gemm'"),

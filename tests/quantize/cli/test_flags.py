@@ -9,24 +9,26 @@ import pytest
 import quantize
 from quantize.calibration.options import CalibrateOptions
 from quantize.cli.arguments import parse_arguments
+from quantize.data import ImageOptions
+from quantize.pipeline.gate import GateOptions
 from quantize.targets.options import RewriteOptions
 from quantize.training.options import TrainOptions
 
 # For each stage: its command with the flags that it requires, its function, and its classes of options.
 STAGES = {
     "prepare": ("prepare m -o o", quantize.create_training_graph, [RewriteOptions]),
-    "calibrate": ("calibrate g --data d -o o", quantize.calibrate, [CalibrateOptions]),
-    "train": ("train g --data d -o o --steps 7", quantize.train, [TrainOptions]),
+    "calibrate": ("calibrate g --data d -o o", quantize.calibrate, [CalibrateOptions, ImageOptions]),
+    "train": ("train g --data d -o o --steps 7", quantize.train, [TrainOptions, ImageOptions]),
     "export": ("export g -o o", quantize.export, []),
     "quantize": (
-        "quantize m --data d -o o",
+        "quantize m -o o",
         quantize.quantize_model,
-        [RewriteOptions, CalibrateOptions, TrainOptions],
+        [RewriteOptions, CalibrateOptions, TrainOptions, GateOptions, ImageOptions],
     ),
 }
 ONLY_IN_THE_COMMAND = {"command", "version", "json", "output", "external_data"}
-ONLY_IN_PYTHON = {"callbacks", "communicator"}
-NOT_OPTIONS = {"model", "graph", "data", "threads", "mean", "std", "communicator"}
+ONLY_IN_PYTHON = {"callbacks", "communicator", "metric", "preprocess"}
+NOT_OPTIONS = {"model", "graph", "data", "threads", "communicator"}
 
 
 def parameters_of(function):

@@ -158,7 +158,8 @@ def test_recurrent_and_looped_layers_get_integer_weights():
     )
     data = {"x": normal(3, 32, 6, 4)}
     exported = quantize.quantize_model(model, data)
-    assert {array.dtype.name for array in initializers(exported).values() if array.ndim > 1} == {"int8"}
+    matrices = [array for array in initializers(exported).values() if array.squeeze().ndim > 1]
+    assert [array.dtype.name for array in matrices] == ["int8"] * 3
     assert sqnr_db(run_plain(model, data)[0], run_plain(exported, data)[0]) > 25
 
 

@@ -7,15 +7,14 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 
 import quantize
 from quantize.data import ImageOptions, open_samples
 from quantize.exporting.stage import export_in_place
-from quantize.metrics.comparison import CompareOptions, SampleOutputs
-from quantize.pipeline import export_warnings, writing
-from quantize.pipeline.verification import Measurement
+from quantize.metrics.comparison import CompareOptions
+from quantize.pipeline import timing, writing
+from quantize.pipeline.measurement import Measurement
 from rewrites.values import array_of, assign, input_of
 from tests.quantize.diagnosis import by_hand
 from tests.quantize.diagnosis.by_hand import FLOAT, X
@@ -33,15 +32,12 @@ def faulty_export(graph, format="qdq", factor=2):
 
 def calibrated(model, data, **settings):
     graph = quantize.calibrate(quantize.create_training_graph(model, **settings), data, calibrator="minmax")
-    return graph, export_warnings.FloatReference(
-        model, open_samples(data, list(graph.graph.inputs), ImageOptions()), threads=1
-    )
+    samples = open_samples(data, list(graph.graph.inputs), ImageOptions())
+    return graph, Measurement(model, samples, list(range(len(samples))), CompareOptions(threads=1))
 
 
 def measure(graph, reference):
-    indices = list(range(len(reference.samples)))
-    measurement = Measurement(reference, indices, CompareOptions(threads=1))
-    return writing.export_checked(graph, "qdq", measurement=measurement)
+    return writing.export_checked(graph, "qdq", measurement=reference)
 
 
 @pytest.fixture
@@ -102,22 +98,22 @@ def test_a_quantized_input_may_differ_from_its_simulation_by_the_noise_of_its_gr
         verified_export(graph, partial(export, factor=3), reference)
 
 
-def test_without_data_a_model_that_does_not_load_gets_a_warning(verified_export, caplog):
+def test_without_data_a_model_that_does_not_load_is_refused(verified_export):
     def export(graph):
         exported = export_in_place(graph)
         exported.opset_imports["elsewhere"] = 1
         exported.graph[-1].domain = "elsewhere"
         return exported
 
-    assert isinstance(verified_export(calibrated(FLOAT, {"x": X})[0], export), ir.Model)
-    assert "could not be verified: onnxruntime cannot load" in caplog.text
+    with pytest.raises(quantize.QuantizeError, match="onnxruntime cannot load"):
+        verified_export(calibrated(FLOAT, {"x": X})[0], export)
 
 
 def test_kernels_that_overflow_are_named(given, run, caplog):
     text = 'g (float[N, 64] x) => (float[N, 4] y) { ["hot"] y = MatMul (x, w) }'
     data = {"x": 1 - np.abs(normal(0, 16, 64, scale=0.05))}
     given(parse(text, w=np.ones((64, 4))), data)
-    assert run(f"{QUANTIZE} --target ort-cpu-full --calibrator minmax")[0] == 0
+    assert run(f"{QUANTIZE} --target ort-cpu-full --calibrator minmax --min-agreement 0")[0] == 0
     (fused,), (plain,) = (run_plain("small.onnx", data, optimize) for optimize in (True, False))
     overflows = sqnr_db(plain, fused) < 20
     assert ("the 8-bit weights of 'hot' can overflow" in caplog.text) == overflows
@@ -137,16 +133,12 @@ def test_a_ruined_output_names_the_layer(given, run):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Makes the quantized model seem slow in the comparison, and the race take these milliseconds in turn."""
+    """Makes the runs of the two models take these milliseconds in turn."""
 
     def clock(*milliseconds):
         steps = itertools.chain.from_iterable((0, each / 1000) for each in itertools.cycle(milliseconds))
         ticks = itertools.accumulate(steps)
-        monkeypatch.setattr(export_warnings, "_processor_time", lambda: next(ticks))
-        hint = SampleOutputs(float_seconds=0.01, seconds=0.02)
-        monkeypatch.setattr(
-            writing, "warn_if_slow", lambda *given: export_warnings.warn_if_slow(*given[:-1], hint)
-        )
+        monkeypatch.setattr(timing, "_processor_time", lambda: next(ticks))
 
     return clock
 

@@ -1,0 +1,189 @@
+"""Decides whether an export is good enough to be written. docs/exporting.md states the rules."""
+
+import logging
+import math
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+from pathlib import Path
+from typing import Annotated, TypeAlias
+
+import onnxruntime as ort
+
+from quantize.calibration.options import Standing
+from quantize.diagnosis.examining import ExamineOptions, examine
+from quantize.diagnosis.findings import Diagnosis
+from quantize.graph.files import finished, open_model
+from quantize.metrics.comparison import Comparison, default_session
+from quantize.pipeline.measurement import Measurement
+from rewrites.errors import QuantizeError, quoted
+from rewrites.options import Flag, check_share
+from rewrites.saving import save_model
+
+Metric: TypeAlias = Callable[[ort.InferenceSession], float]
+
+SAFE_EXPORT = "to run here, quantize the float model for ort-cpu"
+
+# Without `max_drop`, a metric may lose this share of the float model's score.
+_METRIC_DROP = 0.01
+# This budget, a fifth of that of `compare`, is enough to find the worst layers.
+_MULTIPLICATIONS = 3e11
+_flag = partial(Flag, "gate", is_share=True)
+
+logger = logging.getLogger("onnx_qat")
+
+
+class AccuracyError(QuantizeError):
+    """The export is far from the float model, or misses a gate. `comparison` has what was measured."""
+
+    def __init__(self, message: str, comparison: Comparison | None = None) -> None:
+        super().__init__(message)
+        self.comparison = comparison
+
+
+@dataclass(frozen=True)
+class GateOptions:
+    """What the user demands of an export. `quantize.quantize_model` documents each."""
+
+    min_agreement: Annotated[
+        float | None, _flag("write nothing below this, such as 0.98; 0 writes anything")
+    ] = None
+    max_drop: Annotated[
+        float | None, _flag("with labels: write nothing that loses more accuracy, such as 0.01 or 1%%")
+    ] = None
+    metric: Metric | None = None
+
+    def __post_init__(self) -> None:
+        if self.min_agreement is not None:
+            check_share("the least agreement", self.min_agreement)
+        if self.metric is not None and not callable(self.metric):
+            raise QuantizeError(f"the metric is {self.metric!r}; pass a function from a session to a score")
+        # A metric has units of its own, but an accuracy cannot lose more than all.
+        limit = math.inf if self.metric is not None else 1
+        if self.max_drop is not None and not (isinstance(self.max_drop, Real) and 0 <= self.max_drop < limit):
+            raise QuantizeError(
+                f"the greatest drop is {self.max_drop!r}; pass a number such as 0.01, which is one point of accuracy"
+            )
+
+    @property
+    def is_given(self) -> bool:
+        return self.min_agreement is not None or self.can_fail
+
+    @property
+    def can_fail(self) -> bool:
+        return bool(self.min_agreement) or self.max_drop is not None or self.metric is not None
+
+    @property
+    def needs_labels(self) -> bool:
+        return self.max_drop is not None and self.metric is None
+
+
+@dataclass(frozen=True)
+class _Check:
+    finding: str
+    # By how much the figure is better than the demand, and its standard error.
+    margin: float
+    uncertainty: float
+
+    @property
+    def standing(self) -> Standing:
+        # The allowance is for the rounding of shares. A score of NaN misses.
+        if not self.margin >= -1e-12:
+            return Standing.MISSED
+        return Standing.SURELY_MET if self.margin >= self.uncertainty else Standing.MET
+
+
+class Gate:
+    def __init__(self, options: GateOptions, measurement: Measurement) -> None:
+        self._options, self._measurement = options, measurement
+        self._float_score = math.nan
+
+    def standing(self, comparison: Comparison, session: ort.InferenceSession) -> Standing:
+        return min((each.standing for each in self._checks(comparison, session)), default=Standing.SURELY_MET)
+
+    def require(
+        self, path: Path, comparison: Comparison, session: ort.InferenceSession, must_be_close: bool
+    ) -> list[str]:
+        """Raise if the file must not be written, and else return what it met. A poor file gets a warning."""
+        checks = self._checks(comparison, session)
+        faults = [each.finding for each in checks if each.standing == Standing.MISSED]
+        far = [_far_from_float(name, comparison) for name in comparison.far_outputs]
+        if must_be_close and not self._options.is_given:
+            faults = far
+        if not faults and not far:
+            return [each.finding for each in checks]
+        blame = self._blame(path)
+        if faults:
+            way_out = "lower the gate" if self._options.is_given else "write it anyway with --min-agreement 0"
+            raise AccuracyError(
+                f"nothing was written: {' and '.join(faults)}{blame}, or {way_out}", comparison
+            )
+        for each in far:
+            logger.warning("%s%s", each, blame)
+        return [each.finding for each in checks]
+
+    def _checks(self, comparison: Comparison, session: ort.InferenceSession) -> list[_Check]:
+        least, drop = self._options.min_agreement, self._options.max_drop
+        # Accuracies differ only where predictions do, so the agreement's uncertainty also serves for the drop.
+        uncertainty, on = comparison.agreement_uncertainty or 0.0, f"on {comparison.samples} samples"
+        checks = []
+        if least:
+            agreement = comparison.agreement or 0.0
+            finding = f"the agreement is {agreement:.2%} {on}, and at least {least:.2%} was asked for"
+            checks.append(_Check(finding, agreement - least, uncertainty))
+        if self._options.metric is not None:
+            exact, score = self._float_score, self._score(session)
+            drop = _METRIC_DROP * abs(exact) if drop is None else drop
+            finding = f"the metric went from {exact:.6g} to {score:.6g}, and may drop by {drop:.6g}"
+            checks.append(_Check(finding, drop - (exact - score), 0.0))
+        elif drop is not None:
+            exact, score = comparison.float_accuracy or 0.0, comparison.accuracy or 0.0
+            finding = f"the accuracy went from {exact:.2%} to {score:.2%} {on}, and may drop by {drop:.2%}"
+            checks.append(_Check(finding, drop - (exact - score), uncertainty))
+        return checks
+
+    def score_float_model(self) -> None:
+        """Call this first if there is a metric."""
+        with tempfile.TemporaryDirectory(prefix="onnx-qat-") as folder:
+            path = Path(folder, "float.onnx")
+            save_model(finished(open_model(self._measurement.original)), path)
+            score = self._score(default_session(path, self._measurement.options.threads))
+        if not math.isfinite(score):
+            raise QuantizeError(f"the metric of the float model is {score}; return a finite score")
+        self._float_score = score
+
+    def _score(self, session: ort.InferenceSession) -> float:
+        assert self._options.metric is not None
+        score = self._options.metric(session)
+        try:
+            return float(score)
+        except (TypeError, ValueError):
+            raise QuantizeError(
+                f"the metric returned {score!r}; return one number, higher if better"
+            ) from None
+
+    def _blame(self, path: Path) -> str:
+        """Name the layers that do most damage, and what to try next."""
+        measured = self._measurement
+        options = ExamineOptions(None, _MULTIPLICATIONS, measured.seed, measured.options.threads)
+        try:
+            found = examine(measured.original, path, measured.samples, options, measured.progress)
+        except QuantizeError:
+            found = Diagnosis()
+        if found.fusion_is_to_blame:
+            layers = [each.name for each in found.layers if each.can_saturate]
+            where = f", whose kernels can overflow in {quoted(layers)}" if layers else ""
+            return f", mostly through onnxruntime's optimizations{where}; {SAFE_EXPORT}"
+        worst = found.culprits() or found.by_damage()[:3]
+        shares = ", ".join(f"'{each.name}' ({each.damage_share:.0%})" for each in worst)
+        where = f"; most damage comes from {shares}" if worst else ""
+        return f"{where}; try --skip or more bits there, or --reconstruct or --steps"
+
+
+def _far_from_float(name: str, comparison: Comparison) -> str:
+    figures = [f"an error of {comparison.errors[name].error:.0%} of its variation"]
+    if comparison.agreement is not None and len(comparison.errors) == 1:
+        figures.append(f"{comparison.agreement:.0%} agreement")
+    return f"the output '{name}' is far from the float model's ({', '.join(figures)})"

@@ -1,0 +1,50 @@
+"""Times an export against the float file, and warns if it is slower."""
+
+import logging
+import time
+from pathlib import Path
+
+from quantize.data import Batch, Samples
+from quantize.diagnosis.files import QuantizedFile
+from quantize.diagnosis.kernels import slow_layers
+from quantize.metrics.comparison import default_session
+from quantize.metrics.latency import Latency, time_in_turns
+from rewrites.errors import QuantizeError, quoted
+
+# An export is slower if it exceeds float by this ratio and this many ms, on a batch of about this many seconds.
+_SLOWER, _LEAST_LOSS_MS, _BATCH_SECONDS = 1.2, 1.0, 0.02
+_LARGEST_BATCH = 64
+_processor_time = time.thread_time
+
+logger = logging.getLogger("onnx_qat")
+
+
+def time_export(original: Path, path: Path, samples: Samples, seconds_per_sample: float) -> Latency | None:
+    """Both files get one thread, whose CPU time is least disturbed. None if onnxruntime refuses the float one."""
+    size = min(max(int(_BATCH_SECONDS / seconds_per_sample), 1), _LARGEST_BATCH, len(samples))
+    batch = next(samples.batches(range(size), size))
+    try:
+        sessions = default_session(original, 1), default_session(path, 1)
+        *_, latency = time_in_turns(*sessions, batch, _processor_time)
+    except QuantizeError:
+        return None
+    del sessions
+    if latency.ratio > _SLOWER and latency.quantized_ms - latency.float_ms > _LEAST_LOSS_MS:
+        logger.warning(
+            "the export takes %.1f times as long as the float model on this machine%s",
+            latency.ratio,
+            _cause(path, batch),
+        )
+    return latency
+
+
+def _cause(path: Path, batch: Batch) -> str:
+    try:
+        layers, lack_kernels = slow_layers(QuantizedFile(path), batch)
+    except QuantizeError:
+        return ""
+    if not layers:
+        return ""
+    if lack_kernels:
+        return f": onnxruntime has no integer kernel for {quoted(layers)}; try 8-bit activations there, or --skip"
+    return f": its slowest layers are {quoted(layers[:3])}; it is smaller, but integers gain it no time here"
