@@ -8,6 +8,7 @@ import onnx_ir as ir
 from quantize.graph.dataflow import KNOWN_RANGES, clamp_bounds, readers_of_weight
 from quantize.graph.qdq import is_qdq_op
 from quantize.planning.importing.qdq_regions import QdqRegion, qdq_regions_in
+from quantize.planning.importing.scaled_weights import spell_as_dequantize
 from quantize.planning.plan import Placement, Plan
 from quantize.planning.spec import Granularity, ImportedBiasSpec, ImportedRange, QuantizationSpec
 from quantize.targets.options import RewriteOptions
@@ -30,6 +31,7 @@ def import_plan(model: ir.Model, target: Target, options: RewriteOptions) -> Pla
     Returns None if the model has no parameters to import, or if the options or the target need other ones.
     """
     graph = model.graph
+    spell_as_dequantize(graph)
     if not any(is_qdq_op(node, "DequantizeLinear") for node in graph):
         return None
     fold_constants(model, keep_qdq=True)
@@ -176,7 +178,16 @@ class _Importer:
         self.plan.add(Placement(name, x, spec, None, x.is_initializer(), note="imported"))
 
     def _move_floats(self, node: ir.Node, region: QdqRegion, placement: Placement) -> None:
-        if (levels := clamp_bounds(node)) is not None:
+        levels = clamp_bounds(node)
+        if (
+            levels is not None
+            and levels[0] == region.stored.zero_point
+            and levels[1] >= region.used_levels[1]
+        ):
+            # Values are known to stay on their grid across a Relu, so its readers keep their integer kernels.
+            node.op_type = "Relu"
+            node.resize_inputs(1)
+        elif levels is not None:
             node.resize_inputs(3)
             for index, bound in enumerate(self._bounds(region, levels, node.name or ""), 1):
                 node.replace_input_with(index, bound)

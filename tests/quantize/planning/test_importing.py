@@ -13,6 +13,7 @@ from quantize.cli import main
 from quantize.graph.record import Record
 from quantize.operators.grid import NUMPY
 from quantize.planning.importing.stored_parameters import StoredParameters
+from tests.quantize.diagnosis.networks import hard_swish_net, pictures, wide_net
 from tests.quantize.targets.models import MODELS
 from tests.saturation import saturating_kernels
 from tests.support import (
@@ -111,6 +112,35 @@ def test_a_file_of_ours(name, options):
     again = assert_round_trip(ours, draw(16, seed=1), target=options.get("target", "ort-cpu"))
     assert count_kernels(again) == count_kernels(ours)
     assert stored_bytes(again) <= 1.02 * stored_bytes(ours)
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "op_types"),
+    [
+        (hard_swish_net, {"data": pictures(64), "activation_bits": 8}, {"Mul", "Add"}),
+        (hard_swish_net, {"skip": "head"}, {"Cast"}),
+        (hard_swish_net, {"skip": "head", "weight_bits": 4}, {"Cast"}),
+        (wide_net, {}, {"Cast", "ReduceMax"}),
+    ],
+    ids=["rescaled", "in float", "4 bits in float", "dynamic"],
+)
+def test_the_forms_that_calibration_chooses(make, options, op_types):
+    ours = quantize.quantize_model(make(), threads=1, **options)
+    assert op_types <= {node.op_type for node in ours.graph}
+    again = assert_round_trip(ours, pictures(16, seed=1))
+    assert count_kernels(again) == count_kernels(ours)
+    assert stored_bytes(again) <= 1.02 * stored_bytes(ours)
+
+
+def test_an_export_in_float_with_integer_weights_is_not_quantized_again():
+    ours, data = quantize.quantize_model(hard_swish_net()), pictures(16)
+    again = quantize.quantize_model(ours, data)
+    np.testing.assert_array_equal(
+        run_plain(again, data, optimize=False), run_plain(ours, data, optimize=False)
+    )
+    assert stored_bytes(again) <= 1.02 * stored_bytes(ours)
+    with pytest.raises(QuantizeError, match="quantized already"):
+        quantize.quantize_model(ours)
 
 
 def test_the_form_that_pytorch_writes():
