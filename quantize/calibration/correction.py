@@ -1,7 +1,8 @@
 """Bias correction and GPTQ, which bring each layer's output back to the float model's.
 
 Each layer is corrected on the inputs that the quantized layers before it produce. Its bias absorbs the mean
-error. Its weights may be rounded by GPTQ, and at a low bit width they are first refitted by least squares.
+error. Its weights may be rounded by GPTQ. They are first scaled so that each channel keeps its spread, or at a
+low bit width refitted by least squares.
 """
 
 import math
@@ -168,4 +169,4 @@ def _round(layer: CorrectableLayer, moments: Moments) -> tuple[Array, Array]:
     for run, covariance in zip(moments.runs, moments.covariances(centred), strict=True):
         weights = moments.refitted(covariance, centred)
         runs.append((run, Compensator(covariance)))
-    return round_rows(layer.weight.grid, weights, runs, layer.block_size)
+    return round_rows(layer.weight.grid, weights * moments.gains(centred), runs, layer.block_size)

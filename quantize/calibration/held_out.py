@@ -4,13 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.calibration.source import Source
-from quantize.graph.modes import float_model, leave_training, remove_rounding
-from quantize.graph.quantizer import quantizers_in
-from quantize.graph.roles import Roles
-from quantize.metrics.fidelity import Fidelity, OutputError
-from rewrites.builder import Builder
-from rewrites.editing import keep_outputs
-from rewrites.values import find_values
+from quantize.metrics.fidelity import OutputError
+from quantize.metrics.simulation import simulated_errors
 
 # One sample in this many is held out. A gate gets more, since it can only be as sure as they make it.
 _SHARE, _SHARE_FOR_A_GATE = 5, 2
@@ -27,25 +22,11 @@ def hold_out(count: int, held: int, seed: int) -> list[int]:
     return sorted(np.random.default_rng(seed).permutation(count)[:held].tolist())
 
 
-def simulated_errors(
-    model: ir.Model, source: Source, only_activations: bool = False
-) -> dict[str, OutputError]:
-    """Measure what the graph's export would compute against the float model. All ranks get the leader's figures."""
-    roles = Roles.of(model.graph)
-    scores, names = [head.scores for head in roles.heads], [head.name for head in roles.heads]
-    if not source.ranks.leads or not scores:
-        return source.ranks.broadcast({})
-    simulation = model.clone()
-    graph, op = simulation.graph, Builder(simulation.graph, "simulated")
-    outputs = [op.output("scores", value) for value in find_values(graph, scores)]
-    leave_training(graph, still_observes=lambda quantizer: quantizer.is_weight)
-    if only_activations:
-        remove_rounding(op, keep={quantizer for quantizer in quantizers_in(graph) if not quantizer.is_weight})
-    keep_outputs(graph, outputs)
-    graph.sort()
-    exact = float_model(model, original=not only_activations, outputs=scores)
-    programs, fidelity = [source.backend.open(each) for each in (exact, simulation)], Fidelity(roles)
-    for batch in source.watched_batches("Measuring"):
-        wanted, got = (dict(zip(names, each.run(batch.inputs).values(), strict=True)) for each in programs)
-        fidelity.add(batch, wanted, got)
-    return source.ranks.broadcast(fidelity.result())
+def errors_on(model: ir.Model, source: Source, only_activations: bool = False) -> dict[str, OutputError]:
+    """Measure the graph against its float model. All ranks get the leader's figures."""
+    errors = {}
+    if source.ranks.leads:
+        errors = simulated_errors(
+            model, source.watched_batches("Measuring"), source.backend, only_activations
+        )
+    return source.ranks.broadcast(errors)

@@ -9,6 +9,8 @@ from rewrites.values import Array
 
 # The damping of a covariance's diagonal grows with the ratio of inputs to rows.
 _DAMPING, _DAMPING_PER_SHORTAGE = 0.003, 1.5
+# A channel whose spread is further off than this factor is mostly noise, which no gain can mend.
+_MOST_GAIN = 1.25
 
 
 class Moments:
@@ -20,6 +22,8 @@ class Moments:
         self._inputs, self._exact_inputs = np.zeros((groups, inputs)), np.zeros((groups, inputs))
         self._products = [np.zeros((groups, *[len(range(inputs)[run])] * 2), np.float32) for run in runs]
         self._cross = np.zeros((groups, inputs, outputs), np.float32) if refits else None
+        # The sums of each output's squares, for the exact and the rounded inputs. A refit has no need of them.
+        self._squares = np.zeros((2, groups, outputs)) if runs and not refits else None
         self._origin: Array | None = None
 
     def add(self, exact: Array, rounded: Array) -> None:
@@ -34,6 +38,10 @@ class Moments:
             products += centred[..., run].mT @ centred[..., run]
         if self._cross is not None:
             self._cross += centred.mT @ ((exact - rounded) @ self.weights.mT)
+        if self._squares is not None:
+            for squares, inputs in zip(self._squares, (exact, rounded), strict=True):
+                outputs = inputs @ self.weights.mT
+                squares += np.einsum("gro,gro->go", outputs, outputs, dtype=np.float64)
 
     def merge(self, ranks: Ranks) -> None:
         """Add the sums of the other ranks to these."""
@@ -55,6 +63,8 @@ class Moments:
             if self._cross is not None:
                 self._cross += _outer(shift, times(self.weights, own_errors))
         self._origin = origin
+        if self._squares is not None:
+            self._squares = np.sum(ranks.gather(self._squares), 0)
         for products in self._products if self._cross is None else (*self._products, self._cross):
             ranks.add_up(products)
 
@@ -78,6 +88,23 @@ class Moments:
             share = _DAMPING + _DAMPING_PER_SHORTAGE * diagonal.shape[1] / self.count
             diagonal += np.where(typical > 0, share * typical, 1)
             yield covariance
+
+    def gains(self, centred: bool) -> Array:
+        """Return the factors for the weights that give each output the spread it has in the float model.
+
+        A corrected bias alone can do harm: a gate, as in squeeze-and-excitation, opens when its input fades, and
+        once its mean is put back, nothing stops the signal from fading further with each block.
+        """
+        if self._squares is None:
+            return np.ones((), np.float32)
+        energies = self._squares / self.count
+        means = np.stack([self.mean_exact_output, times(self.weights, self.mean_input)]).astype(np.float64)
+        wanted, got = energies - np.square(means) if centred else energies
+        # Beside a much larger mean, a variance is lost in the rounding of float32.
+        is_known = np.minimum(wanted, got) > 1e-4 * energies.max(axis=0)
+        ratios = np.divide(wanted, got, out=np.ones_like(got), where=is_known)
+        gains: Array = np.sqrt(ratios).clip(1 / _MOST_GAIN, _MOST_GAIN).astype(np.float32)[..., None]
+        return gains
 
     def refitted(self, covariance: Array, centred: bool) -> Array:
         """Return the least-squares weights from the quantized inputs to the float outputs, if refitting is on."""

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from quantize.calibration.correction import changes_rounding, correct_layers
 from quantize.calibration.equalization import equalize
-from quantize.calibration.held_out import simulated_errors
+from quantize.calibration.held_out import errors_on
 from quantize.calibration.mixed_precision import narrow_to_budget
 from quantize.calibration.options import FINE_GRID_BITS, CalibrateOptions, CalibrationReport, Standing
 from quantize.calibration.outliers import without_outliers
@@ -124,7 +124,7 @@ def _best_attempt(
         attempt = _finish(model.clone(), options, chooser, choice, source)
         if best is None and not (chooser.can_improve(choice) and (has_fine_weights or accepts)):
             return attempt
-        excess = worst_excess(simulated_errors(attempt.model, held_out))
+        excess = worst_excess(errors_on(attempt.model, held_out))
         logger.debug("budget %s: the error is %.2f times the tolerance", budget, excess)
         standing = Standing.SURELY_MET if accepts is None else accepts(attempt.model)
         if standing == Standing.SURELY_MET and (excess <= 1 or not has_fine_weights):

@@ -11,7 +11,7 @@ from quantize.calibration.options import CalibrateOptions
 from quantize.cli.compare import compare
 from quantize.data import ImageOptions
 from quantize.graph.files import open_model
-from quantize.graph.quantizer import quantizers_in
+from quantize.graph.quantizer import count_quantizers
 from quantize.graph.record import Record
 from quantize.pipeline.destinations import Destinations
 from quantize.pipeline.job import Job
@@ -67,7 +67,7 @@ def _write_graph(graph: ir.Model, arguments: Namespace, summary: Summary) -> Sum
 
 
 def _about(graph: ir.Model) -> Summary:
-    record, count = Record.of(graph.graph), sum(1 for _ in quantizers_in(graph.graph))
+    record, count = Record.of(graph.graph), count_quantizers(graph.graph)
     return Summary(target=record.target, quantizers=count, left_float=record.left_float)
 
 
@@ -90,7 +90,11 @@ def quantize(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
     else:
         return Summary()
     summary.calibration, summary.training = outcome.calibration, outcome.training
-    summary.measured_on, summary.gates = outcome.measured_on, outcome.gates
+    summary.measured_on, summary.gates, summary.quantizers = (
+        outcome.measured_on,
+        outcome.gates,
+        outcome.quantizers,
+    )
     return summary if outcome.export is None else _with_export(summary, outcome.export, file)
 
 
@@ -121,16 +125,16 @@ def prepare(arguments: Namespace, _: Progress) -> Summary:
 
 def calibrate(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
     job = _job(arguments.graph, arguments, progress, ranks)
-    summary = _about(job.model)
-    summary.calibration = job.calibrate(options_among(CalibrateOptions, vars(arguments)))
+    report = job.calibrate(options_among(CalibrateOptions, vars(arguments)))
+    summary = replace(_about(job.model), calibration=report)
     return _write_graph(job.model, arguments, summary) if ranks.leads else summary
 
 
 def train(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
     options = options_among(TrainOptions, vars(arguments))
     job = _job(arguments.graph, arguments, progress, ranks)
-    summary = _about(job.model)
-    summary.training = job.train(options)
+    report = job.train(options)
+    summary = replace(_about(job.model), training=report)
     return _write_graph(job.model, arguments, summary) if ranks.leads else summary
 
 

@@ -238,6 +238,10 @@ def is_quantizer(node: ir.Node) -> bool:
     return node.domain == DOMAIN and node.op_type in QUANTIZERS
 
 
+def count_quantizers(graph: ir.Graph) -> int:
+    return sum(1 for _ in quantizers_in(graph))
+
+
 def quantizers_in(graph: ir.Graph) -> Iterator[Quantizer]:
     return map(Quantizer, filter(is_quantizer, graph))
 

@@ -64,12 +64,10 @@ class Roles:
         heads: dict[ir.Value, Head] = {}
         for output in model_outputs(graph):
             scores = _look_through(output, "ArgMax", "Cast", "Identity")
+            # A file need not state the types of its inner tensors.
+            is_scores = is_float(scores) or (scores.type is None and (is_float(output) or _argmax_of(output)))
             # Scores that are themselves an output take that output's name, not the name of their ArgMax.
-            if (
-                is_float(scores)
-                and scores.producer() is not None
-                and (scores not in heads or is_float(output))
-            ):
+            if is_scores and scores.producer() is not None and (scores not in heads or is_float(output)):
                 heads[scores] = _head_for(output, scores)
         return cls(_PADDING_MASK if has_mask else None, list(heads.values()))
 
@@ -103,25 +101,29 @@ def _head_for(output: ir.Value, scores: ir.Value) -> Head:
     names = name_of(output), name_of(scores)
     last = _look_through(scores, "Identity", past_quantizers=True).producer()
     if last is None or not is_op(last, "Softmax", "LogSoftmax", "Sigmoid"):
-        argmax = _look_through(output, "Cast", "Identity").producer()
-        if argmax is not None and is_op(argmax, "ArgMax"):
+        if (argmax := _argmax_of(output)) is not None:
             return Head(*names, name_of(scores), axis=attribute(argmax, "axis", 0), kind="classes")
-        return Head(*names, name_of(scores), kind=_kind_of(name_of(output), scores))
+        return Head(*names, name_of(scores), kind=_kind_of(output, scores))
     kind: OutputKind = "values" if last.op_type == "Sigmoid" else "classes"
     return Head(*names, name_of(input_of(last, 0)), last.op_type, attribute(last, "axis", -1), kind)
 
 
-def _kind_of(name: str, scores: ir.Value) -> OutputKind | None:
+def _argmax_of(output: ir.Value) -> ir.Node | None:
+    node = _look_through(output, "Cast", "Identity").producer()
+    return node if is_op(node, "ArgMax") else None
+
+
+def _kind_of(output: ir.Value, scores: ir.Value) -> OutputKind | None:
     """Tell logits and embeddings by the names that exporters give them, or by a normalization at the end."""
+    name, is_vector = name_of(output), (rank_of(scores) or rank_of(output) or 0) <= 3
     # Pixels' classes may lie on either of two axes, so those are left to the measure by channel.
-    if "logit" in name.lower() and (rank_of(scores) or 0) <= 3:
+    if "logit" in name.lower() and is_vector:
         return "classes"
     last = origin_of(scores)
     normalizes = is_op(last, "LayerNormalization", "LpNormalization", "RMSNormalization")
     if last is not None and is_op(last, "Div"):
         divisor = _look_through(input_of(last, 1), "Expand", "Clip", "Max", "Add")
         normalizes = is_op(divisor.producer(), "ReduceL2", "Sqrt", "Pow")
-    is_vector = (rank_of(scores) or 0) <= 3
     return "embedding" if is_vector and (normalizes or _EMBEDDING_NAMES.search(name)) else None
 
 

@@ -53,6 +53,9 @@ class OutputError:
     def is_far(self) -> bool:
         return self.error - self.uncertainty > LIMITS[self.kind]
 
+    def is_clearly_worse_than(self, other: "OutputError") -> bool:
+        return not self.is_close and self.error - self.uncertainty > other.error + other.uncertainty
+
 
 def worst_excess(errors: Mapping[str, OutputError]) -> float:
     return max((each.excess for each in errors.values()), default=0.0)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from quantize.calibration.held_out import held_out_count, hold_out, simulated_errors
+from quantize.calibration.held_out import errors_on, held_out_count, hold_out
 from quantize.calibration.options import CalibrateOptions, CalibrationReport
 from quantize.calibration.source import Source, spread_sample
 from quantize.calibration.stage import Acceptance, calibrate_in_place
@@ -137,7 +137,7 @@ class Job:
         # A user who asks for few bits expects a loss, which training is to make up for.
         if has_free_widths and options.average_bits is None:
             held_out = self._sources(options.seed)[1].at_most(_SAMPLES_TO_WARN)
-            for name, error in simulated_errors(self.model, held_out).items():
+            for name, error in errors_on(self.model, held_out).items():
                 if error.is_far:
                     logger.warning("the output '%s' is far from the float model's; train the graph", name)
         return report

@@ -13,6 +13,7 @@ from quantize.calibration.options import CalibrateOptions, CalibrationReport, St
 from quantize.calibration.source import spread_sample
 from quantize.data import Samples
 from quantize.exporting.stage import export_in_place
+from quantize.graph.quantizer import count_quantizers
 from quantize.metrics.comparison import CompareOptions, Comparison, default_session
 from quantize.pipeline.gate import AccuracyError, Gate, GateOptions
 from quantize.pipeline.job import Job
@@ -61,6 +62,7 @@ class Outcome:
     # These are the summary's fields of the same names.
     measured_on: str | None = None
     gates: list[str] = field(default_factory=list)
+    quantizers: int = 0
 
 
 class Quantization:
@@ -82,7 +84,10 @@ class Quantization:
     def run(self, file: ModelFile | None) -> Outcome:
         job, options = self._job, self._options
         training = job.train(options.training, options.calibration)
-        outcome, refusal = Outcome(None, job.calibration, training), None
+        outcome, refusal = (
+            Outcome(None, job.calibration, training, quantizers=count_quantizers(job.model.graph)),
+            None,
+        )
         try:
             if self._ranks.leads:
                 self._export(outcome, file)

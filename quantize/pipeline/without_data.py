@@ -7,7 +7,7 @@ import onnx_ir as ir
 from quantize.calibration.stage import calibrate_without_data
 from quantize.data import ImageOptions
 from quantize.exporting.stage import require_quantizers
-from quantize.graph.quantizer import quantizers_in
+from quantize.graph.quantizer import count_quantizers, quantizers_in
 from quantize.pipeline.quantizing import Outcome, QuantizeOptions
 from quantize.pipeline.writing import ModelFile, export_checked
 from quantize.targets.registry import target_of
@@ -48,4 +48,6 @@ def quantize_without_data(graph: ir.Model, options: QuantizeOptions, file: Model
     if target.conventions.integers_everywhere or target.conventions.follows_tensorflow:
         raise QuantizeError(f"the target '{target.name}' needs a range for every activation; pass --data")
     report = calibrate_without_data(graph)
-    return Outcome(export_checked(graph, options.rewriting.format, file), report, measured_on="nothing")
+    outcome = Outcome(None, report, measured_on="nothing", quantizers=count_quantizers(graph.graph))
+    outcome.export = export_checked(graph, options.rewriting.format, file)
+    return outcome

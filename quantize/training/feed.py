@@ -66,6 +66,10 @@ class SampleFeed:
             for batch in self._in_parts(self._validation, own)
         )
 
+    def some_validation(self, most: int) -> Iterator[Batch]:
+        """Yield the first validation samples, whichever rank's they are."""
+        return self._in_parts(self._validation or self.samples, self.split.validation[:most])
+
     def _in_parts(self, samples: Samples, indices: list[int]) -> Iterator[Batch]:
         """Yield the samples in batches no larger than those that a rank trains on."""
         return samples.batches(indices, min(self._part_size, math.ceil(self._batch_size / self._ranks.size)))

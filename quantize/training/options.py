@@ -12,7 +12,7 @@ import numpy as np
 
 from quantize.data import Data
 from quantize.optim.settings import FitSettings, Optimizer, Schedule
-from rewrites.errors import QuantizeError
+from rewrites.errors import QuantizeError, quoted
 from rewrites.loading import ModelSource
 from rewrites.options import Flag, check_choice, check_count
 
@@ -163,12 +163,16 @@ class TrainReport:
     resumed_from: int = 0
     # The gradients and observed ranges that each rank hands to MPI in a step. 0 for one rank.
     bytes_per_step: int = 0
+    # The outputs whose error the state with the least loss would have raised, so that it was not kept.
+    harmed: list[str] = field(default_factory=list)
 
     def verdict(self) -> str:
         samples = f"{self.validation_samples} held-out samples"
         if not self.held_out:
             samples = f"all {self.validation_samples} samples (too few to hold any out)"
         before, after = self.losses[0], self.losses[self.best_step]
+        if self.harmed:
+            return f"training raised the error of {quoted(self.harmed)} on {samples}, so the calibrated model is kept"
         if self.best_step == 0:
             return f"training did not beat the calibrated model on {samples} (loss {before:.4g}), so that is kept"
         change = f"fell from {before:.4g} to {after:.4g}"

@@ -12,6 +12,7 @@ from quantize.data import Samples
 from quantize.graph.quantizer import quantizers_in
 from quantize.graph.record import TRAINABLE_VARIABLES, Record, editing_record
 from quantize.graph.weight_ranges import refresh_weight_ranges
+from quantize.metrics.simulation import simulated_errors
 from quantize.optim.fit import Fit, FitState, require_finite
 from quantize.optim.learning_rates import choose_learning_rates
 from quantize.optim.validation import Validator
@@ -26,6 +27,8 @@ from quantize.training.options import StepResult, TrainOptions, TrainReport
 from quantize.training.split import Split
 from rewrites.builder import Builder
 from rewrites.values import Array, assign, name_of
+
+_SAMPLES_TO_MEASURE = 64
 
 logger = logging.getLogger("onnx_qat")
 
@@ -57,7 +60,7 @@ class Run:
         saved: Snapshot | None = None,
     ) -> None:
         """`data` holds the training samples and, if they are given separately, the validation samples."""
-        self.model, self.options, self._ranks = model, options, ranks
+        self.model, self.options, self._ranks, self._backend = model, options, ranks, backend
         samples, validation = data
         # A resumed run keeps its loss, since its optimizer's state and its validation losses belong to it.
         if saved is None:
@@ -149,7 +152,19 @@ class Run:
         state = self.fit.outcome()
         report = replace(self._first_report, steps=state.step, losses=state.losses, best_step=state.best_step)
         report.stopped_early = state.step < self.options.steps
-        return report, state.best
+        if state.best_step and report.loss == "distill" and self.options.teacher is None:
+            report.harmed = self._ranks.broadcast(self._harmed_by(state.best) if self._ranks.leads else [])
+        return (replace(report, best_step=0), {}) if report.harmed else (report, state.best)
+
+    def _harmed_by(self, variables: dict[str, Array]) -> list[str]:
+        """Return the outputs that are clearly further from float than before. A loss may overlook a small channel."""
+        trained = self.model.clone()
+        write_state(trained, variables)
+        before, after = (
+            simulated_errors(each, self._feed.some_validation(_SAMPLES_TO_MEASURE), self._backend)
+            for each in (self.model, trained)
+        )
+        return [name for name, error in after.items() if error.is_clearly_worse_than(before[name])]
 
 
 def write_state(model: ir.Model, state: dict[str, Array]) -> None:

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 import numpy as np
 import onnx_ir as ir
 
-from quantize.calibration.held_out import simulated_errors
+from quantize.calibration.held_out import errors_on
 from quantize.calibration.options import FINE_GRID_BITS, Form
 from quantize.calibration.precision.costs import Costs, Shapes, tensors_to_size
 from quantize.calibration.precision.editing import WIDE_BITS
@@ -96,7 +96,7 @@ class PrecisionChooser:
 
     @cached_property
     def _planned_error(self) -> float:
-        return worst_excess(simulated_errors(self._model, self._held_out, only_activations=True))
+        return worst_excess(errors_on(self._model, self._held_out, only_activations=True))
 
     @cached_property
     def _costs(self) -> Costs:

@@ -1,0 +1,138 @@
+"""What is written, what is refused, and what a gate spends."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import quantize
+from tests.quantize.calibration.networks import pictures, uneven_stem
+from tests.support import count_ops, normal, parse, plain_session, run_plain
+
+QUANTIZE = "quantize float.onnx --data data.npz -o small.onnx"
+
+
+def classifier():
+    """Its classes lie so close that 8-bit activations flip a few predictions."""
+    return parse(
+        """g (float[N, 32] x) => (float[N, 40] logits) {
+            ["first"] h = MatMul (x, w) t = Tanh (h) ["last"] logits = MatMul (t, v)
+        }""",
+        w=np.rint(normal(0, 32, 32, scale=3)).clip(-7, 7) / 15,
+        v=np.rint(normal(1, 32, 40, scale=3)).clip(-7, 7) / 20,
+    )
+
+
+def labelled(count=400):
+    x = normal(2, count, 32)
+    return {"x": x, "labels": run_plain(classifier(), {"x": x})[0].argmax(1)}
+
+
+def agreement(session):
+    fresh = {"x": normal(3, 4000, 32)}
+    return np.mean(run_plain(classifier(), fresh)[0].argmax(1) == session.run(None, fresh)[0].argmax(1))
+
+
+def test_a_file_that_is_far_from_float_replaces_nothing(given, run, folder):
+    given(uneven_stem(), pictures(40))
+    Path("small.onnx").write_text("what was there")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    status, out, err = run(f"{QUANTIZE} --calibrator minmax")
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert all(part in err for part in ("'y' is far from", "most damage comes from '", "--min-agreement 0"))
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    with pytest.raises(quantize.AccuracyError, match="far from") as raised:
+        quantize.quantize_model("float.onnx", "data.npz", calibrator="minmax")
+    assert raised.value.comparison.far_outputs == ["y"]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--min-agreement 0", "--activation-bits 8", "--weight-bits 6", "--plan plan.toml"]
+)
+def test_a_gate_of_zero_or_a_given_width_writes_a_poor_file_with_a_warning(given, run, flags):
+    given(uneven_stem(), pictures(40))
+    Path("plan.toml").write_text('[[rule]]\nmatch = "stem"\nactivation_bits = 8\n')
+    status, out, err = run(f"{QUANTIZE} --calibrator minmax {flags}")
+    assert (status, Path("small.onnx").exists()) == (0, True)
+    assert "warning: the output 'y' is far from" in err
+    assert "far from float" in out
+
+
+def test_calibrating_alone_warns_of_a_far_graph(caplog):
+    quantize.calibrate(quantize.create_training_graph(uneven_stem()), pictures(40))
+    assert not caplog.messages
+    quantize.calibrate(quantize.create_training_graph(uneven_stem()), pictures(40), calibrator="minmax")
+    assert "'y' is far from" in caplog.text
+
+
+def test_the_summary_is_measured_on_samples_that_calibration_did_not_see(given, run):
+    given(classifier(), labelled(100))
+    report = json.loads(run(f"{QUANTIZE} --json")[1])
+    assert (report["calibration_samples"], report["samples"], report["measured_on"]) == (80, 20, "held-out")
+    assert report["latency"]["ratio"] == report["latency"]["quantized_ms"] / report["latency"]["float_ms"]
+    assert 0 < report["errors"]["logits"]["uncertainty"] < report["errors"]["logits"]["error"]
+    np.savez("other.npz", **labelled(30))
+    report = json.loads(run(f"{QUANTIZE} --json --validation-data other.npz")[1])
+    assert (report["samples"], report["measured_on"]) == (30, "held-out")
+
+
+@pytest.mark.parametrize(
+    "gate",
+    [{"min_agreement": 0.985}, {"max_drop": 0.015}, {"metric": agreement, "max_drop": 0.015}],
+    ids=lambda gate: next(iter(gate)),
+)
+def test_a_gate_spends_precision(gate):
+    plain, gated = (quantize.quantize_model(classifier(), labelled(1000), **each) for each in ({}, gate))
+    assert agreement(plain_session(plain)) < 0.985 < agreement(plain_session(gated))
+    assert count_ops(gated)["QuantizeLinear"] < count_ops(plain)["QuantizeLinear"]
+
+
+@pytest.mark.parametrize("flags", ["--min-agreement 0.95", "--max-drop 5%"])
+def test_a_gate_holds_for_given_widths_too(given, run, flags):
+    given(classifier(), labelled())
+    status, _, err = run(f"{QUANTIZE} --weight-bits 2 {flags}")
+    assert (status, Path("small.onnx").exists()) == (1, False)
+    assert "on 200 samples" in err
+    status, out, _ = run(f"{QUANTIZE} {flags}")
+    assert (status, "passed: the a" in out) == (0, True)
+
+
+def test_a_metric_gets_the_float_model_and_the_export():
+    scores = []
+
+    def metric(session):
+        scores.append(agreement(session))
+        return scores[-1]
+
+    with pytest.raises(quantize.AccuracyError, match=r"metric went from 1 to 0\.\d+, and may drop by 0.01"):
+        quantize.quantize_model(classifier(), labelled(40), metric=metric, weight_bits=3, activation_bits=8)
+    assert scores[0] == 1 > scores[-1]
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (classifier, {"min_agreement": 98}, "share from 0 to 1"),
+        (classifier, {"max_drop": 1}, "such as 0.01"),
+        (classifier, {"max_drop": 0.01}, "needs labels"),
+        (classifier, {"metric": "accuracy"}, "pass a function"),
+        (classifier, {"metric": lambda _: None}, "return one number"),
+        (classifier, {"metric": lambda _: np.nan}, "finite score"),
+        (uneven_stem, {"min_agreement": 0.9}, "needs an output with classes"),
+    ],
+)
+def test_a_gate_that_cannot_be_measured_is_refused_before_calibration(model, options, message, monkeypatch):
+    monkeypatch.delattr("quantize.pipeline.job.calibrate_in_place")
+    data = {"x": normal(2, 40, 32)} if model is classifier else pictures(40)
+    with pytest.raises(quantize.QuantizeError, match=message):
+        quantize.quantize_model(model(), data, **options)
+
+
+def test_an_output_of_indices_has_an_agreement():
+    model = parse(
+        "g (float[N, 32] x) => (int64[N] y) { z = MatMul (x, w) y = ArgMax <axis = 1, keepdims = 0> (z) }",
+        w=normal(0, 32, 10),
+    )
+    with pytest.raises(quantize.AccuracyError, match=r"the agreement is [3-8]\d\.\d\d%"):
+        quantize.quantize_model(model, {"x": normal(1, 200, 32)}, weight_bits=2, min_agreement=0.95)
