@@ -1,4 +1,4 @@
-"""Run the accuracy trials, and write their tables into docs/accuracy.md."""
+"""Run the accuracy trials, and write their tables into docs/accuracy.md and the README."""
 
 import argparse
 import json
@@ -9,9 +9,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from benchmarks.accuracy.scoring import latency, score
-from benchmarks.accuracy.trials import CALIBRATORS, MODELS, Trial, trials
+from benchmarks.accuracy.trials import CALIBRATORS, MAIN_MODELS, OTHER_MODELS, Trial, trials
 
-PAGE = Path(__file__).parents[2] / "docs" / "accuracy.md"
+PAGES = [Path(__file__).parents[2] / name for name in ("docs/accuracy.md", "README.md")]
 COLUMNS = {
     "accuracy": ".2f",
     "float accuracy": ".2f",
@@ -19,9 +19,25 @@ COLUMNS = {
     "cosine": ".4f",
     "dB": ".1f",
     "MB": ".2f",
+    "size": ".2f",
+    "latency": ".2f",
+    "seconds": ".0f",
 }
-COLUMNS |= {"latency": ".2f", "seconds": ".0f"}
-TIMED_TABLES = ("eight", "four", "targets")
+TIMED_TABLES = ("eight", "defaults", "four", "targets")
+# The README's rows, and their trials.
+HEADLINES = {
+    "ResNet-18": "eight/resnet18/onnx-qat",
+    "MobileNetV2": "defaults/mobilenetv2/defaults",
+    "MobileNetV3-small": "defaults/mobilenetv3/defaults",
+    "EfficientNet-B0": "defaults/efficientnet/defaults",
+    "DistilBERT": "eight/distilbert/onnx-qat",
+    "DINOv2-small": "defaults/dinov2/defaults",
+    "MiniLM": "eight/minilm/onnx-qat",
+    "MiniLM, without data": "defaults/minilm/no data",
+    "ResNet-18, 4-bit weights, `--reconstruct`": "four/resnet18/W4A8, --reconstruct",
+    "DistilBERT, 4-bit weights, `--reconstruct`": "four/distilbert/W4A8, --reconstruct",
+    "Fashion-MNIST net, all 4 bits, 300 steps": "four/fashion/W4A4, 300 steps, labels",
+}
 
 Results = dict[str, dict[str, float]]
 
@@ -41,11 +57,31 @@ def markdown(rows: list[list[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
 
 
+def closeness(figures: dict[str, float] | None) -> str:
+    if figures is None:
+        return ""
+    return f"{figures['agreement']:.1f}%" if "agreement" in figures else f"cosine {figures['cosine']:.3f}"
+
+
+def headlines(results: Results) -> str:
+    rows = [["Model", "Agreement with float", "onnxruntime's quantizer", "Size to float", "Latency to float"]]
+    for title, key in HEADLINES.items():
+        if key in results:
+            peer = (
+                results.get(key.replace("/onnx-qat", "/onnxruntime")) if key.endswith("/onnx-qat") else None
+            )
+            ratios = (f"{results[key][each]:.2f}" for each in ("size", "latency"))
+            rows.append([title, closeness(results[key]), closeness(peer), *ratios])
+    return markdown(rows)
+
+
 def table(name: str, results: Results) -> str:
+    if name == "headlines":
+        return headlines(results)
     found = {(t.model, t.setting): results[t.key] for t in trials() if t.table == name and t.key in results}
     if name == "calibrators":
         cells = {key: f"{figures['dB']:.1f}" for key, figures in found.items()}
-        rows = [[model, *(cells.get((model, each), "") for each in CALIBRATORS)] for model in MODELS]
+        rows = [[model, *(cells.get((model, each), "") for each in CALIBRATORS)] for model in MAIN_MODELS]
         return markdown([["model", *CALIBRATORS], *rows])
     columns = [column for column in COLUMNS if any(column in figures for figures in found.values())]
     rows = [
@@ -56,7 +92,9 @@ def table(name: str, results: Results) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help=f"holds a folder for each of {', '.join(MODELS)}")
+    parser.add_argument(
+        "folder", type=Path, help=f"holds a folder for each of {', '.join(MAIN_MODELS + OTHER_MODELS)}"
+    )
     parser.add_argument(
         "--only", nargs="*", default=["*"], metavar="GLOB", help="trials, such as 'four/fashion/*'"
     )
@@ -69,12 +107,12 @@ def main() -> None:
             with log.open("a") as file:
                 print(line, file=file)
     results = dict(map(json.loads, log.read_text().splitlines()))
-    page = PAGE.read_text()
-    for name in {key.partition("/")[0] for key in results}:
-        page = re.sub(
-            f"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\1{table(name, results)}\n\2", page, flags=re.DOTALL
-        )
-    PAGE.write_text(page)
+    for path in PAGES:
+        page = path.read_text(encoding="utf-8")
+        for name in {"headlines", *(key.partition("/")[0] for key in results)}:
+            marks = f"(<!-- {name} -->\n).*?(<!-- end -->)"
+            page = re.sub(marks, rf"\1{table(name, results)}\n\2", page, flags=re.DOTALL)
+        path.write_text(page, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ def score(folder: Path, quantized: Path, data: Path, runtime: Runtime) -> dict[s
     wanted, got = float_outputs(folder / "model.onnx", data), outputs(quantized, data, runtime)
     figures = {
         "MB": quantized.stat().st_size / 1e6,
+        "size": quantized.stat().st_size / (folder / "model.onnx").stat().st_size,
         "dB": 10 * np.log10(wanted.var() / np.mean((got - wanted) ** 2)),
     }
     with np.load(data) as arrays:

@@ -13,7 +13,12 @@ import quantize
 from benchmarks.accuracy.peers import nncf_quantizer, onnxruntime_quantizer
 from benchmarks.accuracy.runtimes import Runtime, onnxruntime, openvino
 
-MODELS = ("fashion", "resnet18", "distilbert", "minilm")
+# The first four have all trials, and the others those of the defaults.
+MAIN_MODELS = ("fashion", "resnet18", "distilbert", "minilm")
+OTHER_MODELS = (
+    *("mobilenetv2", "mobilenetv3", "efficientnet", "dinov2"),
+    *("regnety_004.tv2_in1k", "convnext_atto.d2_in1k", "deit_tiny_patch16_224.fb_in1k"),
+)
 CALIBRATORS = ("auto", "minmax", "ema", "percentile", "mse", "entropy")
 RANDOM_ASSIGNMENTS = 10
 AVERAGE_BITS = 5
@@ -34,9 +39,9 @@ class Trial:
         return f"{self.table}/{self.model}/{self.setting}"
 
 
-def ours(data: str = "calibration.npz", **options: Any) -> Callable[[Path, Path], None]:
+def ours(data: str | None = "calibration.npz", **options: Any) -> Callable[[Path, Path], None]:
     return lambda folder, output: quantize.save(
-        quantize.quantize_model(folder / "model.onnx", folder / data, **options), output
+        quantize.quantize_model(folder / "model.onnx", folder / data if data else None, **options), output
     )
 
 
@@ -67,10 +72,14 @@ def random_assignment(number: int) -> Callable[[Path, Path], None]:
 
 
 def trials() -> Iterator[Trial]:
-    for model in MODELS:
+    for model in MAIN_MODELS:
         yield Trial("eight", model, "onnx-qat", ours())
         yield Trial("eight", model, "onnxruntime", onnxruntime_quantizer)
         yield Trial("eight", model, "NNCF", nncf_quantizer)
+    for model in OTHER_MODELS:
+        yield Trial("defaults", model, "defaults", ours())
+    yield Trial("defaults", "efficientnet", "--activation-bits 8", ours(activation_bits=8))
+    yield Trial("defaults", "minilm", "no data", ours(None))
     for model in ("resnet18", "distilbert"):
         yield Trial("four", model, "W4A8, --reconstruct", ours("train.npz", weight_bits=4, reconstruct=True))
     yield Trial(
@@ -91,8 +100,7 @@ def trials() -> Iterator[Trial]:
     yield Trial("mixed", "resnet18", f"--average-bits {AVERAGE_BITS}", ours(average_bits=AVERAGE_BITS))
     for number in range(RANDOM_ASSIGNMENTS):
         yield Trial("mixed", "resnet18", f"random {number}", random_assignment(number))
-    for model in MODELS:
+    for model in MAIN_MODELS:
         for calibrator in CALIBRATORS:
-            yield Trial(
-                "calibrators", model, calibrator, ours(calibrator=calibrator), scored_on="validation.npz"
-            )
+            write = ours(calibrator=calibrator, min_agreement=0)
+            yield Trial("calibrators", model, calibrator, write, scored_on="validation.npz")
