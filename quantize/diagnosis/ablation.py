@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from quantize.diagnosis.matching import Chain
+from quantize.diagnosis.corrections import Correction, weight_for
 from quantize.diagnosis.parts import Part
 from quantize.diagnosis.rescaling import Rescaling
-from quantize.diagnosis.stored_tensors import ActivationRounding, stored_of
-from quantize.graph.qdq import float_format
+from quantize.diagnosis.rounding import Shapes, round_in_turn
+from quantize.diagnosis.stored_tensors import stored_of
 from quantize.graph.switches import Switches
 from quantize.runtime.backend import Backend
 from quantize.runtime.state import State
@@ -21,25 +21,21 @@ from rewrites.editing import prune
 from rewrites.skeleton import LARGE_TENSOR_BYTES
 from rewrites.values import Array, input_of, name_of
 
-Shapes = Mapping[ir.Value, tuple[int, ...]]
-
-
-def factor_before(
-    rounding: ActivationRounding, tensor: ir.Value, shape: tuple[int, ...], rescaling: Rescaling
-) -> Array:
-    """Return the factor that turns the float tensor into the one that the file quantizes."""
-    factor: Array = rescaling.of_tensor(tensor, shape) * (1 if rounding.factor is None else rounding.factor)
-    return np.asarray(factor, np.float32)
-
 
 class LayerAblation:
     """Weights and biases are inputs, and each rounding sits in an If, so one session serves all parts."""
 
     @collector_paused()
     def __init__(
-        self, model: ir.Model, parts: list[Part], rescaling: Rescaling, shapes: Shapes, threads: int
+        self,
+        model: ir.Model,
+        parts: list[Part],
+        rescaling: Rescaling,
+        shapes: Shapes,
+        corrections: Mapping[Part, Correction],
+        threads: int,
     ) -> None:
-        self._rescaling, self._shapes = rescaling, shapes
+        self._rescaling, self._shapes, self._corrections = rescaling, shapes, corrections
         self._numbers = {part: number for number, part in enumerate(parts)}
         copy = model.clone()
         self._copies = dict(zip(model.graph, copy.graph, strict=True))
@@ -106,46 +102,27 @@ class LayerAblation:
         for index, theirs in part.rounded_constants().items():
             yield names[index], stored_of(theirs).values().reshape(self._off[names[index]].shape)
         if part.layer and part.twin_layer:
-            name, factors = names[part.layer.weight_index], self._rescaling.weight_factors(part.layer)
-            weight = self._off[name].copy()
-            theirs_as_ours = part.layer.layout.as_matrices(weight)
-            np.divide(part.twin_layer.stored().values(), factors, out=theirs_as_ours, where=factors != 0)
-            yield name, weight
+            correction = self._corrections.get(part)
+            nearest_levels = correction is not None and correction.nearest_levels
+            yield names[part.layer.weight_index], weight_for(part, self._rescaling, nearest_levels)
             if None in names:
-                yield names[None], self._rescaling.bias_error(part.layer)
+                yield (
+                    names[None],
+                    correction.bias_error if correction else self._rescaling.bias_error(part.layer),
+                )
 
     def _add_roundings(self, part: Part) -> None:
         made = {}
         for (node, index), chain in part.chains.items():
             x = input_of(self._copies[node], index)
             if (key := (x, *(each.key for each in chain))) not in made:
-                rounded = partial(self._round_in_turn, x=x, tensor=input_of(node, index), chain=chain)
+                rounded = partial(
+                    round_in_turn,
+                    x=x,
+                    tensor=input_of(node, index),
+                    chain=chain,
+                    rescaling=self._rescaling,
+                    shapes=self._shapes,
+                )
                 made[key] = self._switches.choose(self._numbers[part], x, rounded)
             self._copies[node].replace_input_with(index, made[key])
-
-    def _round_in_turn(self, op: Builder, x: ir.Value, tensor: ir.Value, chain: Chain) -> ir.Value:
-        """`x` is this model's copy of the float model's `tensor`."""
-        y, shape = op.Cast(x, to=ir.DataType.FLOAT), self._shapes[tensor]
-        for rounding in chain:
-            y = _rounded(op, y, rounding, factor_before(rounding, tensor, shape, self._rescaling), shape)
-        return y if tensor.dtype is None else op.cast(y, like=tensor)
-
-
-def _rounded(
-    op: Builder, x: ir.Value, rounding: ActivationRounding, factor: Array, shape: tuple[int, ...]
-) -> ir.Value:
-    """Fake-quantize x with plain arithmetic, as the float model's opset may be too old for the quantized type."""
-    if rounding.parameters is None:
-        dynamic = op.node("DynamicQuantizeLinear", op.Mul(x, factor), outputs=3)
-        return op.Div(op.DequantizeLinear(*dynamic.outputs), factor)
-    scale, zero = rounding.parameters.against(shape)
-    step = np.asarray(scale / factor)
-    levels = op.Min(
-        op.Max(op.Div(x, step), np.asarray(rounding.first - zero)), np.asarray(rounding.last - zero)
-    )
-    if not rounding.dtype.is_floating_point():
-        return op.Mul(op.Round(levels), step)
-    _, smallest, gap_after_one = float_format(rounding.dtype)
-    size = op.Max(op.Abs(levels), smallest)
-    gap = op.Mul(op.Pow(np.float32(2), op.Floor(op.Div(op.Log(size), float(np.log(2))))), gap_after_one)
-    return op.Mul(op.Mul(op.Round(op.Div(levels, gap)), gap), step)

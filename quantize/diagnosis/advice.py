@@ -11,7 +11,6 @@ from quantize.targets.options import DEFAULT_BITS, LayerSettings, PlanRule
 from quantize.training.history import History
 from rewrites.errors import quoted
 
-_GOOD_SQNR_DB = 30
 _MUCH_CLIPPED = 0.01
 _STEPS, _LONGER = 300, 4
 _SKIP = LayerSettings(skip=True)
@@ -19,10 +18,14 @@ _SKIP = LayerSettings(skip=True)
 
 @dataclass
 class Advice:
+    """Why the file is not closer to float, in sentences, and what to change."""
+
     reasons: list[str] = field(default_factory=list)
     # Rules to add to a plan file, and arguments to add to `onnx-qat quantize`.
     plan: str = ""
     flags: list[str] = field(default_factory=list)
+    # Flags to take out of that command, with their values, if it has them.
+    remove_flags: list[str] = field(default_factory=list)
 
 
 def advise(comparison: Comparison, found: Diagnosis, training: History | None, missed_gate: bool) -> Advice:
@@ -30,13 +33,15 @@ def advise(comparison: Comparison, found: Diagnosis, training: History | None, m
     if not quantized:
         return Advice(["No quantized layer of the float model was found. Check the files and their order."])
     advice = Advice()
-    is_good = all(db is not None and db >= _GOOD_SQNR_DB for db in comparison.sqnr_db.values())
-    if comparison.sqnr_db and is_good and not missed_gate:
-        advice.reasons.append(f"Every output is above {_GOOD_SQNR_DB} dB, so accuracy needs no change.")
+    is_close = bool(comparison.errors) and all(each.is_close for each in comparison.errors.values())
+    if is_close and not missed_gate:
+        advice.reasons.append("Every output is close to float, so accuracy needs no change.")
     else:
         _on_fusion(advice, found)
         if (reason := _on_other_function(found) or _on_clipping(found)) is not None:
             advice.reasons.append(reason)
+        elif _on_defaults(advice, found, is_close):
+            advice.reasons += [_blame(each, _remedy(each, found.all_signed)[0]) for each in found.culprits()]
         else:
             _on_damage(advice, found, max(training.losses) if training else 0)
     rounded = (each for each in quantized if each.is_layer and each.weights and each.activations)
@@ -82,11 +87,52 @@ def _on_clipping(found: Diagnosis) -> str | None:
     )
 
 
+def _on_defaults(advice: Advice, found: Diagnosis, is_close: bool) -> bool:
+    """Advise the default calibration and choice of precisions, if the file lacks them. Return whether that is enough.
+
+    They mend more than rules for a few layers do, and cost less time than 16 bits.
+    """
+    damaging = found.by_damage()
+    coarse = (each for each in damaging if min(x.bits for x in each.tensors) < FINE_GRID_BITS)
+    # Low bit widths are the user's aim, and no default makes up for them.
+    if not damaging or sum(each.damage_share or 0 for each in coarse) > 0.5:
+        return False
+    if found.lacks_corrections and not found.has_ranges:
+        advice.reasons.append(
+            "The file seems to be made without samples. With --data, its layers are corrected, and each gets the "
+            "precision that it needs."
+        )
+        return False
+    if found.lacks_corrections:
+        advice.reasons.append(
+            "No layer is corrected for its rounding. The default calibration does that, rescales channels and, "
+            "unless --activation-bits is given, chooses each layer's precision."
+        )
+        advice.flags += ["--calibrator", "auto"]
+        advice.remove_flags.append("--activation-bits")
+        return not found.all_signed
+    culprits = found.culprits()
+    is_of_weights = bool(culprits) and all((each.weight_share or 0) >= 2 / 3 for each in culprits)
+    # A file that is close may be the tool's own choice, and signed activations suggest a target without one.
+    if is_close or is_of_weights or found.all_signed or not found.is_static_throughout:
+        return False
+    advice.reasons.append(
+        "Every layer has static activations. Without --activation-bits, those that need it get more precision. "
+        "For a target that has only integers, such as qnn, pass --activation-bits 16 or train with --steps."
+    )
+    advice.remove_flags.append("--activation-bits")
+    return bool(culprits)
+
+
+def _blame(layer: LayerFindings, cause: str) -> str:
+    return f"'{layer.name}' does {layer.damage_share:.0%} of the damage, {cause}."
+
+
 def _on_damage(advice: Advice, found: Diagnosis, steps_so_far: int) -> None:
     culprits, rules = found.culprits(), []
     for each in culprits:
         cause, settings = _remedy(each, found.all_signed)
-        advice.reasons.append(f"'{each.name}' does {each.damage_share:.0%} of the damage, {cause}.")
+        advice.reasons.append(_blame(each, cause))
         rules.append(PlanRule(each.name, None, settings))
     advice.plan = "\n".join(map(rule_as_toml, rules))
     widths = {

@@ -2,16 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 
 from quantize.calibration.source import spread_sample
 from quantize.data import Batch, Samples
 from quantize.diagnosis.ablation import LayerAblation
+from quantize.diagnosis.corrections import find_corrections
+from quantize.diagnosis.damage import FLOAT_NOISE, DamageMeter, share_damage
 from quantize.diagnosis.files import FloatModel, QuantizedFile, open_float
 from quantize.diagnosis.findings import Diagnosis, LayerFindings
 from quantize.diagnosis.kernels import IntegerKernels, kernel_can_saturate
@@ -20,8 +21,6 @@ from quantize.diagnosis.observing import Observer
 from quantize.diagnosis.parts import Part, parts_of
 from quantize.diagnosis.rescaling import Rescaling
 from quantize.graph.dataflow import after_clamps
-from quantize.graph.roles import Roles
-from quantize.metrics.comparison import Noise, run_session
 from quantize.runtime.progress import Progress
 from rewrites.errors import QuantizeError, one_line
 from rewrites.loading import ModelSource
@@ -33,8 +32,6 @@ _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 128
 _MOST_SWITCHED = 400
 # Making an element of a tensor costs about as much as this many multiplications in a layer.
 _WORK_PER_ELEMENT = 30
-# Summing floats in another order causes about this much relative noise.
-_FLOAT_NOISE = 1e-12
 _LARGEST_BATCH, _BATCH_BYTES = 32, 64e6
 
 
@@ -101,16 +98,25 @@ def _examine(
     found = Diagnosis(count, list(layers.values()), matching.unmatched)
     found.all_signed = bool(roundings) and all(each.dtype.is_signed() for each in roundings)
     ablated = _parts_to_ablate(layers)
-    meter = _NoiseMeter(
-        reference, LayerAblation(reference.model, ablated, rescaling, shapes, options.threads), batches
-    )
-    total = _share_damage(meter, {part: layers[part] for part in ablated}, found, progress)
+    corrections = find_corrections(reference, ablated, rescaling, shapes, batches, options.threads)
+    for part in corrections:
+        layers[part].corrected = True
+    found.lacks_corrections = not corrections and any(map(_could_be_corrected, ablated))
+    ablation = LayerAblation(reference.model, ablated, rescaling, shapes, corrections, options.threads)
+    meter = DamageMeter(reference, ablation, batches)
+    total = share_damage(meter, {part: layers[part] for part in ablated}, found, progress)
     if len(ablated) < _MOST_SWITCHED and not matching.unmatched:
-        found.explained_noise = max(total, _FLOAT_NOISE)
+        found.explained_noise = max(total, FLOAT_NOISE)
     unfused = file.session(SessionSettings(threads=options.threads, optimize=False).options())
     found.noise = meter.noise_of(unfused)
-    found.fusion_noise = meter.noise_of(kernels.session) / max(found.noise, _FLOAT_NOISE)
+    found.fusion_noise = meter.noise_of(kernels.session) / max(found.noise, FLOAT_NOISE)
     return found
+
+
+def _could_be_corrected(part: Part) -> bool:
+    """Calibration corrects every bias, and rounds the weights of a convolution with GPTQ."""
+    layer = part.twin_layer
+    return layer is not None and layer.stored().scale is not None and (layer.is_spatial or layer.has_bias)
 
 
 def _batches(
@@ -136,51 +142,3 @@ def _parts_to_ablate(layers: dict[Part, LayerFindings]) -> list[Part]:
     }
     rounding = [part for part, each in layers.items() if each.tensors]
     return sorted(rounding, key=lambda part: -growth[part])[:_MOST_SWITCHED]
-
-
-class _NoiseMeter:
-    """Measures the noise at the worst output, relative to the float model's signal there."""
-
-    def __init__(self, reference: FloatModel, ablation: LayerAblation, batches: list[Batch]) -> None:
-        self._names, self._ablation, self._batches = list(reference.results), ablation, batches
-        self._roles = Roles.of(reference.model.graph)
-        self._exact = [self._outputs(batch) for batch in batches]
-
-    def _outputs(self, batch: Batch) -> dict[str, Array]:
-        return dict(zip(self._names, self._ablation.run(batch.inputs), strict=True))
-
-    def _worst(self, outputs: Callable[[Batch], dict[str, Array]]) -> float:
-        noise = Noise(self._roles)
-        for batch, exact in zip(self._batches, self._exact, strict=True):
-            noise.add(batch, exact, outputs(batch))
-        return noise.worst()
-
-    def damage(self, part: Part, activations: bool = True) -> float:
-        with self._ablation.switched(part, activations):
-            return self._worst(self._outputs)
-
-    def noise_of(self, session: ort.InferenceSession) -> float:
-        return self._worst(lambda batch: run_session(session, self._names, batch))
-
-
-def _share_damage(
-    meter: _NoiseMeter, layers: dict[Part, LayerFindings], found: Diagnosis, progress: Progress
-) -> float:
-    """Ablate each layer, record its damage in its findings, and return the sum of the layers' noise."""
-    progress.start("Trying each layer", len(layers))
-    noise = {}
-    for part in layers:
-        noise[part] = meter.damage(part)
-        progress.advance(1)
-    total = sum(noise.values())
-    for part, each in layers.items():
-        if noise[part]:
-            each.damage_db = round(-10 * math.log10(noise[part]), 2)
-            each.damage_share = noise[part] / total if noise[part] > _FLOAT_NOISE else 0.0
-    culprits = {each.name for each in found.culprits()}
-    for part, each in layers.items():
-        if each.name in culprits:
-            each.weight_share = (
-                min(meter.damage(part, activations=False) / noise[part], 1) if each.weights else 0
-            )
-    return total

@@ -30,6 +30,8 @@ class FloatModel:
     model: ir.Model
     # This maps each output's name to the Identity that returns its scores.
     results: dict[str, ir.Node]
+    # Its heads have the names of the original outputs.
+    roles: Roles
 
 
 def _spell_clamps_as_clips(graph: ir.Graph) -> None:
@@ -49,10 +51,11 @@ def open_float(source: ModelSource) -> FloatModel:
     fold_constants(model, keep_qdq=True)
     _spell_clamps_as_clips(model.graph)
     op = Builder(model.graph, "result")
-    values = values_by_name(model.graph)
-    outputs = {head.name: op.output("result", values[head.scores]) for head in Roles.of(model.graph).heads}
+    values, roles = values_by_name(model.graph), Roles.of(model.graph)
+    outputs = {head.name: op.output("result", values[head.scores]) for head in roles.heads}
     keep_outputs(model.graph, list(outputs.values()))
-    return FloatModel(model, {name: node for name, value in outputs.items() if (node := value.producer())})
+    results = {name: node for name, value in outputs.items() if (node := value.producer())}
+    return FloatModel(model, results, roles)
 
 
 class QuantizedFile:

@@ -14,6 +14,8 @@ _UNEXPLAINED_NOISE = 30
 
 @dataclass
 class LayerFindings:
+    """One row of the figures by layer. docs/compare.md explains each."""
+
     name: str
     op_type: str
     # False for a node that is listed only because the file quantizes its result or its constants.
@@ -27,11 +29,14 @@ class LayerFindings:
     can_saturate: bool
     # The SQNR of its result in the file, which includes the errors of all layers before it.
     sqnr_db: float | None
-    tensors: list[LevelHistogram]
-    # The worst output's SQNR when only this layer is quantized, and that noise's share of all layers' noise.
+    tensors: list[LevelHistogram] = field(repr=False)
+    # Whether its weights or its bias make up for errors, as after bias correction, GPTQ or training.
+    corrected: bool = False
+    # With only this layer quantized: the worst output's error and lowest SQNR, and its share of all layers' errors.
+    damage: float | None = None
     damage_db: float | None = None
     damage_share: float | None = None
-    # The share of that noise that its weights cause alone. It is measured only for the worst layers.
+    # The share of that error that its weights cause alone. It is measured only for the worst layers.
     weight_share: float | None = None
 
     @property
@@ -51,6 +56,10 @@ class LayerFindings:
         return min((each.bits for each in self.activations), default=None)
 
     @property
+    def dynamic(self) -> bool:
+        return any(each.is_dynamic for each in self.activations)
+
+    @property
     def clipped(self) -> float | None:
         return max((each.clipped for each in self.activations), default=None)
 
@@ -58,7 +67,8 @@ class LayerFindings:
     def widths(self) -> str:
         """The bit widths as text, such as W4A8."""
         roles = (("W", self.weight_bits), ("A", self.activation_bits))
-        return "".join(f"{role}{bits}" for role, bits in roles if bits) or "-"
+        widths = "".join(f"{role}{bits}" for role, bits in roles if bits) or "-"
+        return f"{widths} dynamic" if self.dynamic else widths
 
     @property
     def runs_in(self) -> str:
@@ -80,6 +90,19 @@ class Diagnosis:
     explained_noise: float | None = None
     # Whether every activation is signed, which suggests a runtime that has nothing wider than 8 bits.
     all_signed: bool = False
+    # Whether no layer is corrected, although the default calibration would have corrected some.
+    lacks_corrections: bool = False
+
+    @property
+    def has_ranges(self) -> bool:
+        """Whether any activation has a static range, which takes samples to find."""
+        return any(not x.is_dynamic for each in self.layers for x in each.activations)
+
+    @property
+    def is_static_throughout(self) -> bool:
+        """Whether every quantized layer has static activations of at most 8 bits, as if none was free to choose."""
+        layers = [x for x in self.layers if x.weights and x.op_type in ("Conv", "Gemm", "MatMul")]
+        return bool(layers) and all(0 < (x.activation_bits or 0) <= 8 and not x.dynamic for x in layers)
 
     @property
     def fusion_is_to_blame(self) -> bool:

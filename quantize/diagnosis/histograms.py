@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from quantize.diagnosis.stored_tensors import ActivationRounding, StoredTensor, bits_for
+from quantize.diagnosis.stored_tensors import SMALLEST_ROW, ActivationRounding, StoredTensor, bits_for
 from rewrites.values import Array
 
 _BINS = 56
@@ -28,6 +28,7 @@ class LevelHistogram:
     last: float
     # The grid's ends in the tensor's own units, unless they differ by channel or by batch.
     ends: tuple[float, float] | None
+    is_dynamic: bool = False
     counts: Array = field(default_factory=lambda: np.zeros(_BINS, np.int64))
     outside: int = 0
     total: int = 0
@@ -35,10 +36,11 @@ class LevelHistogram:
     @classmethod
     def of_activation(cls, tensor: str, rounding: ActivationRounding) -> Self:
         levels, ends = (rounding.first, rounding.last), None
-        if (parameters := rounding.per_tensor) is not None:
+        if (parameters := rounding.per_tensor) is not None and rounding.shift is None:
             low, high = parameters.dequantized(np.array(levels)).tolist()
             ends = low, high
-        return cls(tensor, False, rounding.bits, rounding.dtype.is_floating_point(), *levels, ends)
+        is_float8 = rounding.dtype.is_floating_point()
+        return cls(tensor, False, rounding.bits, is_float8, *levels, ends, rounding.is_dynamic)
 
     @classmethod
     def of_weight(cls, tensor: str, stored: StoredTensor, exact: Array) -> Self:
@@ -68,6 +70,8 @@ class LevelHistogram:
         return self.first - margin, self.last + margin
 
     def add(self, values: Array, rounding: ActivationRounding) -> None:
+        if rounding.per_row:
+            values = values / np.abs(values).max(axis=-1, keepdims=True, initial=SMALLEST_ROW)
         if rounding.parameters is None:
             low, high = values.min(initial=0), values.max(initial=0)
             scale, zero = (high - low) / rounding.last or 1, low * -rounding.last / (high - low or 1)

@@ -1,5 +1,6 @@
 """A layer of either model in one form, whatever was folded into it or split off it."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -26,6 +27,8 @@ class FoldedLayer:
     node: ir.Node
     weight_shape: tuple[int, ...]
     tail: list[Affine] = field(default_factory=list)
+    # How many nodes at the start of the tail only undo the rescaling of the node's quantized result.
+    restoring: int = 0
 
     @classmethod
     def of(cls, node: ir.Node) -> Self | None:
@@ -95,6 +98,23 @@ class FoldedLayer:
             gain, bias = gain * affine.gain, bias * affine.gain + affine.shift
         return gain, bias
 
+    def tail_gain(self) -> Array:
+        """The factor by which a change of the node's own output reaches `end`."""
+        return math.prod((affine.gain for affine in self.tail), start=np.ones(1, np.float32))
+
+    @property
+    def has_bias(self) -> bool:
+        shifts = any(not is_op(affine.node, "Mul") for affine in self.tail)
+        return shifts or optional_input(self.node, BIAS) is not None
+
+    def bias_step(self) -> Array:
+        """For each channel, the step to which the bias is rounded at `end`. It is 0 for a float bias."""
+        step = _step_of(optional_input(self.node, BIAS), self.channel_shape[0])
+        for affine in self.tail:
+            addend = affine.node.inputs[1 - affine.position] if is_op(affine.node, "Add") else None
+            step = step * np.abs(affine.gain) + _step_of(addend, len(step))
+        return step
+
     def by_row(self, vector: Array) -> Array:
         """Reshape a vector over the output channels to broadcast against `shape`."""
         return vector.reshape(self.shape[0], -1, 1, 1)
@@ -124,6 +144,13 @@ class FoldedLayer:
         if is_op(node, "Mul"):
             return Affine(node, index, vector.ravel(), np.zeros(1, np.float32))
         return Affine(node, index, np.ones(1, np.float32), vector.ravel())
+
+
+def _step_of(value: ir.Value | None, channels: int) -> Array:
+    scale = stored_of(value).scale if value is not None and sources_of(value) else None
+    if scale is None or scale.size not in (1, channels):
+        return np.zeros(channels, np.float32)
+    return np.broadcast_to(scale.ravel(), channels)
 
 
 def _keeps_the_meaning(node: ir.Node) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.diagnosis.layers import FoldedLayer, folded_layers
+from quantize.diagnosis.row_scales import SCALE_ROWS
 from quantize.diagnosis.stored_tensors import ActivationRounding, floats_of, sources_of, stored_of
 from quantize.diagnosis.weight_matching import WeightMatcher, same_name
 from quantize.graph.dataflow import clamp_bounds, only_moves_values
@@ -43,12 +44,16 @@ class _Trace:
     chain: Chain = ()
     factor: Array | None = None
     bounds: tuple[float, float] = (-np.inf, np.inf)
+    shift: Array | None = None
+    per_row: bool = False
 
     def rounded(self, rounding: ActivationRounding) -> "_Trace":
         if self.chain and self.chain[-1].key == rounding.key and self.chain[-1].factor is self.factor:
             return self
-        added = replace(rounding.between(*self.bounds), factor=self.factor)
-        return _Trace(self.twin, (*self.chain, added), self.factor)
+        added = replace(
+            rounding.between(*self.bounds), factor=self.factor, shift=self.shift, per_row=self.per_row
+        )
+        return replace(self, chain=(*self.chain, added), bounds=(-np.inf, np.inf))
 
 
 def before_transparent_ops(value: ir.Value) -> ir.Value:
@@ -89,6 +94,8 @@ class _Matcher:
         # For each node in a quantized layer's tail, this holds its input index, the matching float use, and the
         # float counterpart of its output.
         self._tails: dict[ir.Node, tuple[int, Use | None, ir.Value]] = {}
+        # For each node that undoes a rescaling, this holds its input index. The rounding passes it.
+        self._restoring: dict[ir.Node, int] = {}
         self._loose: list[tuple[ir.Node, _Trace]] = []
 
     def _trace(self, value: ir.Value | None) -> _Trace:
@@ -99,7 +106,10 @@ class _Matcher:
             self._found.chains[use] = chain
 
     def visit(self, node: ir.Node) -> None:
-        if node in self._tails:
+        if node in self._restoring:
+            trace = self._trace(node.inputs[self._restoring[node]])
+            self._traces[node.outputs[0]] = _Trace(trace.twin, trace.chain)
+        elif node in self._tails:
             index, use, twin = self._tails[node]
             self._read(use, node.inputs[index])
             self._traces[node.outputs[0]] = _Trace(twin)
@@ -112,6 +122,8 @@ class _Matcher:
 
     def _passed_on(self, node: ir.Node) -> _Trace | None:
         trace = self._trace(optional_input(node, 0))
+        if is_op(node, SCALE_ROWS):
+            return replace(trace, per_row=True)
         if is_op(node, "DynamicQuantizeLinear"):
             return trace.rounded(ActivationRounding())
         if is_op(node, "QuantizeLinear"):
@@ -146,13 +158,24 @@ class _Matcher:
         allowed = Counter(affine.node.op_type for affine in original.tail)
         if optional_input(layer.node, BIAS) is None:
             allowed["Add"] += bool(optional_input(original.node, BIAS) or allowed["BatchNormalization"])
-        for count, affine in enumerate(layer.tail):
+        layer.restoring = _restoring_nodes(layer, allowed)
+        for count, affine in enumerate(layer.tail[layer.restoring :], layer.restoring):
             allowed[affine.node.op_type] -= 1
             if allowed[affine.node.op_type] < 0:
                 del layer.tail[count:]
-        self._traces[layer.node.outputs[0]] = _Trace(original.end)
-        for count, affine in enumerate(layer.tail):
-            like = original.tail[count] if count < len(original.tail) else None
+        restoring, rest = layer.tail[: layer.restoring], layer.tail[layer.restoring :]
+        trace = _Trace(original.end)
+        if restoring:
+            factor = (1 / restoring[0].gain).reshape(layer.channel_shape)
+            shift = -restoring[-1].shift.reshape(-1, *factor.shape[1:]) * factor
+            trace = _Trace(original.end, factor=factor, shift=shift)
+        self._traces[layer.node.outputs[0]] = trace
+        self._restoring |= {affine.node: affine.position for affine in restoring}
+        likes = original.tail
+        if not any(is_op(affine.node, "BatchNormalization") for affine in rest):
+            likes = [affine for affine in likes if not is_op(affine.node, "BatchNormalization")]
+        for count, affine in enumerate(rest):
+            like = likes[count] if count < len(likes) else None
             use = (like.node, like.position) if like and like.node.op_type == affine.node.op_type else None
             self._tails[affine.node] = affine.position, use, original.end
 
@@ -229,6 +252,18 @@ class _Matcher:
                 found.unmatched.append(node.name or "")
         found.unmatched = list(dict.fromkeys(found.unmatched))
         return found
+
+
+def _restoring_nodes(layer: FoldedLayer, allowed: Counter[str]) -> int:
+    """Count the Mul and the Add, if the float model has no such, that follow a convolution's quantized result."""
+    if not layer.is_spatial or not layer.tail:
+        return 0
+    kinds, first = [affine.node.op_type for affine in layer.tail], layer.tail[0]
+    is_rounded = is_op(input_of(first.node, first.position).producer(), "DequantizeLinear")
+    by_channel = first.gain.size == layer.channel_shape[0] and (first.gain > 0).all()
+    if not (is_rounded and by_channel and kinds[0] == "Mul" and kinds.count("Mul") > allowed["Mul"]):
+        return 0
+    return 2 if kinds[1:2] == ["Add"] and kinds.count("Add") > allowed["Add"] else 1
 
 
 def _reads(original: ir.Node, twins: list[ir.Value | None]) -> bool:

@@ -3,16 +3,19 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
+from quantize.calibration.precision.flat_tails import flat_tails
 from quantize.data import Batch
-from quantize.diagnosis.ablation import factor_before
 from quantize.diagnosis.files import QuantizedFile
 from quantize.diagnosis.histograms import LevelHistogram
 from quantize.diagnosis.parts import Part
 from quantize.diagnosis.rescaling import Rescaling
+from quantize.diagnosis.rounding import factor_before
 from quantize.diagnosis.stored_tensors import ActivationRounding, stored_of
 from quantize.graph.dataflow import after_clamps
+from quantize.graph.quantizer import Quantizer
 from quantize.graph.roles import Roles
 from quantize.metrics.comparison import Noise, run_session
 from quantize.runtime.backend import Backend
@@ -65,6 +68,12 @@ class Observer:
         self._ends = {
             part: after_clamps(part.end) for part in parts if part.end.dtype is None or is_float(part.end)
         }
+        # A rescaled result has no levels where the function after it is flat, and loses nothing by that.
+        self._tails = {
+            end: flat_tails(model, Quantizer(writer), Backend(threads=1))
+            for part, end in self._ends.items()
+            if part.twin_layer and part.twin_layer.restoring and (writer := end.producer())
+        }
         self._probes = {part: probe for part in self._ends if (probe := _probe_for(part.twin_end, file))}
         self._session = file.session(
             SessionSettings(threads=threads).options(), (p.name for p in self._probes.values())
@@ -82,8 +91,11 @@ class Observer:
         found = batch.inputs | self._program.run(batch.inputs)
         return {value: found[name_of(value)] for value in self._tensors}
 
+    def _without_tails(self, tensor: ir.Value, values: Array) -> Array:
+        return np.clip(values, *self._tails[tensor]) if tensor in self._tails else values
+
     def observe(self, batch: Batch) -> None:
-        exact = self.exact(batch)
+        exact = {value: self._without_tails(value, array) for value, array in self.exact(batch).items()}
         got = run_session(self._session, {probe.name for probe in self._probes.values()}, batch)
         for part, probe in self._probes.items():
             wanted, theirs = exact[self._ends[part]], probe.values(got[probe.name])
@@ -91,11 +103,14 @@ class Observer:
                 theirs = theirs.reshape(wanted.shape) / self._rescaling.of_tensor(
                     self._ends[part], wanted.shape
                 )
+                theirs = self._without_tails(self._ends[part], theirs)
                 self._noise.add(batch, {part.name: wanted}, {part.name: theirs})
         for tensor, rounding, histogram in (
             each for entries in self._histograms.values() for each in entries
         ):
             values = exact[tensor] * factor_before(rounding, tensor, exact[tensor].shape, self._rescaling)
+            if rounding.shift is not None:
+                values = values + rounding.shift
             real = self._roles.real_positions(batch.inputs, values)
             histogram.add(values if real is None else values[real[..., 0]][None], rounding)
 

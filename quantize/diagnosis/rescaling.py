@@ -76,9 +76,9 @@ class Rescaling:
         return _repeated(factors, shape[axis]).reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape)))
 
     def touches(self, layer: FoldedLayer) -> bool:
-        return (
-            layer.node in self._matching.factors or layer.data in self._factors or layer.end in self._factors
-        )
+        twin = self._matching.twin_layers.get(layer.node)
+        has_own_mul = layer.node in self._matching.factors or bool(twin and twin.restoring)
+        return has_own_mul or layer.data in self._factors or layer.end in self._factors
 
     def weight_factors(self, layer: FoldedLayer) -> Array:
         """Return the expected ratio of the quantized weight to the float one. It is 0 where any weight would do."""
@@ -94,6 +94,11 @@ class Rescaling:
         ours, theirs = (each.gain_and_bias()[1] for each in (layer, self._matching.twin_layers[layer.node]))
         error: Array = theirs / self._of_output(layer) - ours
         return error.reshape(layer.channel_shape)
+
+    def bias_step(self, layer: FoldedLayer) -> Array:
+        """The step to which the quantized layer's bias is rounded, in the float model's units."""
+        step: Array = self._matching.twin_layers[layer.node].bias_step() / self._of_output(layer)
+        return step.reshape(layer.channel_shape)
 
     def _vector(self, tensor: ir.Value, count: int) -> Array:
         return _repeated(
@@ -131,7 +136,9 @@ class Rescaling:
             return
         got, wanted = self._weights(layer)
         factors = _fit(got, wanted, _COLUMNS)
-        decisive = _residual(got, wanted * factors) < _UNCONFIRMED_RESIDUAL * _residual(got, wanted)
+        # The columns would also take up the common part of factors on the rows, if the result may have those.
+        rival = wanted * _fit(got, wanted, _ROWS) if self._regions[layer.end].is_closed else wanted
+        decisive = _residual(got, wanted * factors) < _UNCONFIRMED_RESIDUAL * _residual(got, rival)
         if decisive and layer.shape[1] >= _FEWEST_ROWS and _explains(got, wanted, factors):
             self._set({layer.data}, 1 / factors, layer)
 

@@ -14,6 +14,8 @@ from rewrites.values import Array, attribute, constant_of, constant_tensor, inpu
 
 _REARRANGING_OPS = ("Identity", "Cast", "Transpose", "Reshape")
 _ROUNDING_OPS = ("QuantizeLinear", "DequantizeLinear", "Clip")
+# A row of zeros must not be divided by 0.
+SMALLEST_ROW = 1e-30
 
 
 def bits_for(first: float, last: float, dtype: ir.DataType) -> int:
@@ -34,6 +36,10 @@ class ActivationRounding:
     last: float = 255
     # The factor of a preceding Mul that only the quantized model has.
     factor: Array | None = None
+    # What the file has added to each channel after that factor. Only a layer's rescaled result has it.
+    shift: Array | None = None
+    # Whether each row is first divided by its largest magnitude.
+    per_row: bool = False
 
     @classmethod
     def of(cls, quantize: ir.Node) -> Self | None:
@@ -53,9 +59,17 @@ class ActivationRounding:
         return bits_for(self.first, self.last, self.dtype)
 
     @property
+    def is_dynamic(self) -> bool:
+        return self.parameters is None or self.per_row
+
+    @property
     def per_tensor(self) -> QdqParameters | None:
         """The parameters, if they are static and per tensor."""
-        return self.parameters if self.parameters is not None and self.parameters.axis is None else None
+        return (
+            None
+            if self.parameters is None or self.per_row or self.parameters.axis is not None
+            else self.parameters
+        )
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -89,6 +103,15 @@ class StoredTensor:
         values -= self.zero
         values *= self.scale
         return values
+
+    def nearest(self, exact: Array) -> Self:
+        """Round these numbers to the nearest of the levels in use. Without an integer grid, nothing changes."""
+        if self.scale is None or self.zero is None or not self.dtype.is_integer():
+            return self
+        levels = np.clip(
+            np.rint(exact / self.scale) + self.zero, int(self.levels.min()), int(self.levels.max())
+        )
+        return replace(self, levels=levels.astype(self.levels.dtype))
 
     def rearranged(self, move: Callable[[Array], Array]) -> Self:
         scale, zero = (None if each is None else move(each) for each in (self.scale, self.zero))

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from quantize.diagnosis.row_scales import mark_row_scales
 from quantize.diagnosis.stored_tensors import floats_of, sources_of, stored_of
 from quantize.graph.qdq import is_qdq_op
+from quantize.planning.importing.scaled_weights import spell_as_dequantize
 from rewrites.editing import prune
 from rewrites.topology import only_reader
 from rewrites.values import Array, array_of, assign, attribute, input_of, is_op, optional_input
@@ -26,6 +28,8 @@ _FORMS: dict[str, _Form] = {
 
 
 def unfuse(graph: ir.Graph) -> None:
+    spell_as_dequantize(graph)
+    mark_row_scales(graph)
     for node in list(graph):
         writer = _Writer(graph, node)
         if is_qdq_op(node, "QuantizeLinear", "DequantizeLinear"):

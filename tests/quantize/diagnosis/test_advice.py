@@ -8,6 +8,7 @@ import pytest
 import quantize
 from quantize.training.history import remember_training
 from quantize.training.options import TrainReport
+from tests.quantize.diagnosis.networks import hard_swish_net, pictures
 from tests.support import images, normal, parse, small_cnn
 
 NAME = 'we"ak\\ [1]*\x1b[2J\U000e0001é'
@@ -28,17 +29,15 @@ def three_branches(loud=1.0, spike=1.0):
 @pytest.mark.parametrize(
     ("fault", "flags", "setting"),
     [
-        ({"loud": 6}, "--weight-bits 3", "weight_bits = 8"),
-        ({"spike": 200}, "", "activation_bits = 16"),
-        ({"spike": 10}, "--activation-bits 4", "activation_bits = 8"),
-        ({"spike": 200}, "--target tensorrt --weight-bits 7", "skip = true"),
+        ({"loud": 6}, "--weight-bits 3 --calibrator minmax", "weight_bits = 8"),
+        ({"spike": 10}, "--activation-bits 4 --calibrator minmax", "activation_bits = 8"),
+        ({"spike": 200}, "--target tensorrt --weight-bits 7 --calibrator minmax", "skip = true"),
     ],
 )
 def test_rules_from_the_terminal_paste_into_a_plan_and_help(
     given, export, compare, run, fault, flags, setting
 ):
     given(*three_branches(**fault))
-    flags += " --calibrator minmax"
     before = export(flags)["sqnr_db"]["y"]
     out = run("compare float.onnx small.onnx --data data.npz")[1]
     assert "\x1b" not in out
@@ -46,6 +45,34 @@ def test_rules_from_the_terminal_paste_into_a_plan_and_help(
     assert (pasted.count("[[rule]]"), pasted.splitlines()[-1].strip()) == (1, setting)
     Path("plan.toml").write_text("version = 1\n" + pasted, encoding="utf-8")
     assert export(f"{flags} --plan plan.toml")["sqnr_db"]["y"] > before + 8
+
+
+@pytest.mark.parametrize("flags", ["--activation-bits 8", "--calibrator minmax"])
+def test_the_stem_is_blamed_and_the_advice_gives_a_better_file(given, export, compare, flags):
+    given(hard_swish_net(), pictures(64, glare=20))
+    export(f"{flags} --min-agreement 0")
+    before = compare()
+    advice = before["advice"]
+    assert sum(before["layers"][name]["damage_share"] for name in ("stem", "depthwise")) > 0.8
+    assert (before["verdict"] != "close", advice["plan"]) == (True, "")
+    export(" ".join([flags if flags.split()[0] not in advice["remove_flags"] else "", *advice["flags"]]))
+    after = compare("--layer-samples 0")
+    assert after["verdict"] == "close"
+    assert after["errors"]["logits"]["error"] < before["errors"]["logits"]["error"] / 3
+
+
+def test_a_file_that_mixes_widths_gets_a_rule_for_16_bits(given, export, compare):
+    given(hard_swish_net(), pictures(64, glare=40))
+    plan = 'version = 1\n[[rule]]\nmatch = "late"\nactivation_bits = 16\n'
+    Path("plan.toml").write_text(plan, encoding="utf-8")
+    before = export("--activation-bits 8 --plan plan.toml")["sqnr_db"]["logits"]
+    advice = compare()["advice"]
+    assert (advice["plan"].split()[-5:], advice["remove_flags"]) == (
+        ["=", '"stem"', "activation_bits", "=", "16"],
+        [],
+    )
+    Path("plan.toml").write_text(plan + advice["plan"], encoding="utf-8")
+    assert export("--activation-bits 8 --plan plan.toml")["sqnr_db"]["logits"] > before + 8
 
 
 def test_damage_that_is_spread_gets_flags_that_help(given, export, compare):
@@ -71,12 +98,12 @@ def test_a_good_file_needs_nothing(given, export, compare):
 
 
 def test_a_missed_gate_gets_advice_however_good_the_file(given, export, run):
-    weight = normal(0, 16, 1) + normal(1, 16, 8, scale=0.01)
+    weight = normal(1, 16, 8, scale=0.3)
     given(
         parse("g (float[N, 16] x) => (float[N, 8] y) { y = MatMul (x, w) }", w=weight),
         {"x": normal(2, 256, 16)},
     )
-    assert export()["sqnr_db"]["y"] > 30
+    assert export("--activation-bits 8")["errors"]["y"]["error"] < 0.003
     status, out, _ = run("compare float.onnx small.onnx --data data.npz --min-agreement 100%")
     assert (status, "needs no change" in out, "[[rule]]" in out) == (1, False, True)
 

@@ -14,6 +14,15 @@ def unfused_sqnr_db():
     return sqnr_db(*(run_plain(path, data, optimize=False) for path in ("float.onnx", "small.onnx")))
 
 
+def class_error(wanted, got):
+    """The formula of docs/compare.md."""
+    ranked = np.sort(wanted, axis=1)
+    temperature = np.maximum((ranked[:, -1:] - ranked[:, -2:-1]) / 3, 1)
+    p, q = (np.exp(each / temperature) for each in (wanted, got))
+    p, q = (each / each.sum(axis=1, keepdims=True) for each in (p, q))
+    return np.sum(p * np.log(p / q)) / np.sum(p * np.log(p / p.mean(axis=0)))
+
+
 def test_each_figure_is_what_numpy_computes(given, compare):
     given(FLOAT, {"x": X}, by_hand.quantized())
     report = compare()
@@ -34,8 +43,9 @@ def test_each_figure_is_what_numpy_computes(given, compare):
     assert [first["damage_db"], second["damage_db"]] == pytest.approx(
         [sqnr_db(y, x) for x in alone], abs=0.02
     )
-    noise = [np.square(y - each).sum() for each in alone]
-    assert first["damage_share"] == pytest.approx(noise[0] / sum(noise), abs=0.001)
+    errors = [class_error(y, each) for each in alone]
+    assert [first["damage"], second["damage"]] == pytest.approx(errors, rel=0.01)
+    assert first["damage_share"] == pytest.approx(errors[0] / sum(errors), abs=0.0001)
 
 
 FACTORS = np.exp(-np.abs(normal(5, 32)))
