@@ -4,6 +4,7 @@ The names in `__all__` are the public interface. Every other module of this pack
 """
 
 from quantize import quant_ops, raw_ops
+from quantize.api.comparing import compare
 from quantize.api.graph_tools import collections, gradients, insert
 from quantize.api.graphs import (
     create_eval_graph,
@@ -16,6 +17,7 @@ from quantize.api.stages import calibrate, export, quantize_model, sensitivity, 
 from quantize.api.trainer import Trainer
 from quantize.graph.files import load, save
 from quantize.pipeline.gate import AccuracyError
+from quantize.report.compare import CompareReport
 from quantize.targets.registry import register_target
 from quantize.targets.target import Target
 from quantize.training.options import StepResult, TrainOptions
@@ -23,6 +25,7 @@ from rewrites import QuantizeError
 
 __all__ = [
     "AccuracyError",
+    "CompareReport",
     "QuantizeError",
     "Session",
     "StepResult",
@@ -31,6 +34,7 @@ __all__ = [
     "Trainer",
     "calibrate",
     "collections",
+    "compare",
     "create_eval_graph",
     "create_training_graph",
     "experimental_create_eval_graph",

@@ -72,6 +72,7 @@ def test_the_folders_of_tests_mirror_the_source():
 def test_the_public_names():
     assert set(quantize.__all__) == {
         *(
+            "AccuracyError",
             "QuantizeError",
             "Session",
             "quant_ops",
@@ -85,6 +86,7 @@ def test_the_public_names():
         *("create_training_graph", "create_eval_graph", "calibrate", "train", "export", "quantize_model"),
         *("experimental_create_training_graph", "experimental_create_eval_graph", "sensitivity"),
         *("Target", "register_target"),
+        *("compare", "CompareReport"),
         *("Trainer", "TrainOptions", "StepResult"),
     }
     assert all(hasattr(quantize, name) for name in quantize.__all__)

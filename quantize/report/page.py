@@ -7,22 +7,31 @@ import importlib.resources
 from quantize.diagnosis.advice import Advice
 from quantize.diagnosis.findings import Diagnosis, LayerFindings
 from quantize.diagnosis.histograms import LevelHistogram
+from quantize.metrics.latency import Latency
 from quantize.report.charts import histogram_chart, network_chart, text, training_chart
 from quantize.report.compare import CompareReport, decibels, percent
-from quantize.report.summary import Summary
 from rewrites.errors import quoted
 
 _WIDTH, _TRAINING_WIDTH = 1160, 340
 # This maps each heading to whether the worst layers have the largest numbers, or to None if it has no numbers.
 _COLUMNS = {"#": False, "Layer": None, "Runs in": None, "SQNR": False, "Clipped": True, "Alone": False}
 _COLUMNS |= {"Damage": True, "Tensors and their grids": None}
+_VERDICTS = {
+    "close": "Close to float",
+    "noticeable": "Noticeably off float",
+    "far": "Far from float",
+    None: "Not measured",
+}
+# Two timings on a busy machine differ by about this much.
+_SAME_SPEED = 1.05
 _LEGEND = """<p class="note"><b>SQNR</b> includes the errors of earlier layers. <b>Alone</b> is the SQNR at the output
-if only this layer is quantized, and <b>Damage</b> is its share of that noise. Histograms show the float model's
+if only this layer is quantized, and <b>Damage</b> is its share of the errors that all layers make alone.
+Histograms show the float model's
 <b class="weight">weights</b> and <b class="activation">activations</b> on a log scale, over the shaded grid, and what
 that <b class="bad">clips</b>.</p>"""
 
 
-def page_of(summary: Summary, report: CompareReport, float_name: str, quantized_name: str) -> str:
+def page_of(report: CompareReport, float_name: str, quantized_name: str) -> str:
     style, script = (
         importlib.resources.files("quantize.report").joinpath(name).read_text(encoding="utf-8")
         for name in ("page.css", "page.js")
@@ -36,7 +45,8 @@ def page_of(summary: Summary, report: CompareReport, float_name: str, quantized_
 <title>{text(quantized_name)} against {text(float_name)}</title><style>{style}</style></head>
 <body><main>
 <h1>{text(quantized_name)} <span>against {text(float_name)}</span></h1>
-<dl class="figures">{_figures(summary, report, found)}</dl>
+{_verdict(report)}
+<dl class="figures">{_figures(report, found)}</dl>
 {_charts(report, found)}
 {_advice(report.advice) if report.advice else ""}
 {_layers(found) if found.layers else ""}
@@ -44,27 +54,51 @@ def page_of(summary: Summary, report: CompareReport, float_name: str, quantized_
 """
 
 
-def _figures(summary: Summary, report: CompareReport, found: Diagnosis) -> str:
-    compared, time, figures = summary.comparison, report.latency, []
-    assert compared is not None
-    if compared.agreement is not None:
-        missed = f"; below {report.gate[0]:.2%}" if report.gate and not report.gate[1] else ""
+def _verdict(report: CompareReport) -> str:
+    sentences = []
+    if report.errors:
+        name, worst = max(report.errors.items(), key=lambda pair: (pair[1].is_far, pair[1].excess))
+        margin = f"give or take {100 * worst.uncertainty:.2f}"
+        sentences.append(f"The error of '{name}' is {worst.error:.2%} of its variation, {margin}.")
+    if report.agreement is not None:
+        margin = f"give or take {100 * (report.agreement_uncertainty or 0):.2f}"
+        sentences.append(f"{report.agreement:.2%} of the predictions agree, {margin}.")
+    if report.passed is False:
+        sentences.append(f"That misses the gate of {report.min_agreement:.2%}.")
+    size = f"{report.output_bytes / report.float_bytes:.0%} of its size"
+    headline = ", ".join(filter(None, (_VERDICTS[report.verdict], _speed(report.latency), size)))
+    tone = "far" if report.passed is False else report.verdict or ""
+    return f'<section id="verdict" class="{tone}"><h2>{headline}</h2><p>{text(" ".join(sentences))}</p></section>'
+
+
+def _speed(latency: Latency | None) -> str | None:
+    if latency is None:
+        return None
+    if latency.ratio > _SAME_SPEED:
+        return f"slower ({latency.ratio:.2f} times its time)"
+    return (
+        f"faster ({latency.ratio:.2f} times its time)" if latency.ratio < 1 / _SAME_SPEED else "about as fast"
+    )
+
+
+def _figures(report: CompareReport, found: Diagnosis) -> str:
+    time, figures = report.latency, []
+    if report.agreement is not None:
+        figures.append(("Agreement", percent(report.agreement, 2), f"on {report.samples:,} samples"))
+    if report.cosine is not None:
+        figures.append(("Cosine", f"{report.cosine:.4f}", f"on {report.samples:,} samples"))
+    if report.accuracy is not None:
         figures.append(
-            ("Agreement", percent(compared.agreement, 2), f"on {compared.samples:,} samples{missed}")
+            ("Accuracy", percent(report.accuracy, 2), f"float: {percent(report.float_accuracy, 2)}")
         )
-    if compared.accuracy is not None:
-        figures.append(
-            ("Accuracy", percent(compared.accuracy, 2), f"float: {percent(compared.float_accuracy, 2)}")
-        )
-    if compared.sqnr_db:
-        name, db = min(
-            compared.sqnr_db.items(), key=lambda pair: float("-inf") if pair[1] is None else pair[1]
-        )
-        heading = "SQNR" if len(compared.sqnr_db) == 1 else "Lowest SQNR"
+    elif report.labels_ignored is not None:
+        figures.append(("Accuracy", "not measured", report.labels_ignored))
+    if report.sqnr_db:
+        name, db = min(report.sqnr_db.items(), key=lambda pair: float("-inf") if pair[1] is None else pair[1])
+        heading = "SQNR" if len(report.sqnr_db) == 1 else "Lowest SQNR"
         figures.append((heading, "not finite" if db is None else decibels(db), f"of {name}"))
-    if summary.output_bytes and summary.float_bytes:
-        size, _, share = dict(summary.as_lines())["Size"].partition(", ")
-        figures.append(("Size", size, share))
+    size, _, share = dict(report.as_summary().as_lines())["Size"].partition(", ")
+    figures.append(("Size", size, share))
     if time is not None:
         against = f"{time.ratio:.0%} of float, batch {time.batch_size}"
         figures.append(("Latency", f"{time.quantized_ms:.2f} ms", against))
@@ -96,6 +130,7 @@ def _advice(advice: Advice) -> str:
     for key, title, content in (
         ("plan", "Rules for <code>--plan FILE</code>", advice.plan),
         ("flags", "Flags for <code>onnx-qat quantize</code>", " ".join(advice.flags)),
+        ("remove", "Flags to leave out", " ".join(advice.remove_flags)),
     ):
         lines = "\n".join(map(text, content.splitlines()))
         snippets += f'<div><h3>{title}</h3><pre id="{key}">{lines}</pre></div>' if content else ""

@@ -1,5 +1,6 @@
 """The page, in a real browser."""
 
+import html
 import os
 import shutil
 from pathlib import Path
@@ -9,6 +10,9 @@ import onnx
 import pytest
 
 import quantize
+from quantize.metrics.fidelity import OutputError
+from quantize.metrics.latency import Latency
+from quantize.report.page import page_of
 from quantize.training.history import recall_training, remember_training
 from quantize.training.options import TrainReport
 from tests.quantize.diagnosis import by_hand
@@ -121,6 +125,26 @@ def test_names_stay_text_and_histograms_show_what_is_clipped(browser, given, sho
         "return [...document.querySelectorAll('#layer-1 .outside')].map(path => path.getBBox().width > 0)"
     )
     assert browser.execute_script(outside) == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("error", "milliseconds", "headline"),
+    [
+        (0.002, 5, "Close to float, faster (0.50 times its time), 25% of its size"),
+        (0.01, 10.2, "Noticeably off float, about as fast, 25% of its size"),
+        (0.2, 17, "Far from float, slower (1.70 times its time), 25% of its size"),
+    ],
+)
+def test_the_page_opens_with_a_verdict(error, milliseconds, headline):
+    errors = {"fine": OutputError("values", 0.0, 0.0), HOSTILE: OutputError("classes", error, 0.0005)}
+    report = quantize.CompareReport(
+        64, 0.9, 0.04, errors=errors, float_bytes=400, output_bytes=100, latency=Latency(8, 10, milliseconds)
+    )
+    page = page_of(report, "float.onnx", "small.onnx")
+    first = page.split("</h1>")[1].split("</section>")[0]
+    assert (f"<h2>{headline}</h2>" in first, "<img" in page) == (True, False)
+    assert f"'{HOSTILE}' is {error:.2%} of its variation, give or take 0.05" in html.unescape(first)
+    assert "90.00% of the predictions agree, give or take 4.00" in first
 
 
 def test_the_training_curve_reaches_the_page_through_the_stages(browser, given, show):

@@ -1,0 +1,191 @@
+"""The public function that measures a quantized model against the float one. The command `compare` shares it."""
+
+import gc
+import logging
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from quantize.data import Data, ImageOptions, Samples, open_samples
+from quantize.data.image_options import Preprocess, Resize
+from quantize.diagnosis.advice import advise
+from quantize.diagnosis.examining import ExamineOptions, examine
+from quantize.graph.files import finished, open_model
+from quantize.metrics.comparison import CompareOptions, compare_models, default_session
+from quantize.metrics.latency import time_in_turns
+from quantize.pipeline.destinations import Destinations
+from quantize.report.compare import CompareReport
+from quantize.report.page import page_of
+from quantize.runtime.backend import Backend
+from quantize.runtime.progress import QUIET, Progress
+from quantize.training.contradiction import contradiction
+from quantize.training.history import History, recall_training
+from rewrites.errors import QuantizeError
+from rewrites.loading import ModelSource, source_files
+from rewrites.options import Flag, check_count, check_share, options_among
+from rewrites.saving import bytes_of, replacing, save_model
+from rewrites.values import required_inputs
+
+_TIMED_BATCH_SIZE = 8
+_flag = partial(Flag, "report")
+
+logger = logging.getLogger("onnx_qat")
+
+
+def compare(
+    float_model: ModelSource,
+    quantized: ModelSource,
+    data: Data,
+    *,
+    html: str | os.PathLike[str] | None = None,
+    min_agreement: float | None = None,
+    layer_samples: int | None = None,
+    batch_size: int = _TIMED_BATCH_SIZE,
+    label_output: str | None = None,
+    seed: int = 0,
+    threads: int = 0,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    bgr: bool = False,
+    resize: Resize = "crop",
+    preprocess: Preprocess | None = None,
+) -> CompareReport:
+    """How close a quantized model is to the float one, how fast and how small, and where its error comes from.
+
+    Args:
+        float_model: The float model, or its file.
+        quantized: Its export by this or any other tool, or that file.
+        data: As for `calibrate`; so are `threads`, `mean`, `std`, `bgr`, `resize` and `preprocess`.
+        html: A file that gets the report as one self-contained page.
+        min_agreement: The report's `passed` says whether the agreement is at least this. A miss raises nothing.
+        layer_samples: How many samples the figures by layer get; by default 4 to 128, by the model's size.
+            0 leaves out those figures and the advice, which take most of the time.
+        batch_size: The batch size of the run that is timed.
+        label_output: The output that agreement and accuracy are measured on, if not the first.
+        seed: Decides which samples the figures by layer get.
+    """
+    return run_comparison(float_model, quantized, data, dict(locals()), QUIET)
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    """The options of `compare`. Those without a flag here have one elsewhere."""
+
+    html: Annotated[
+        str | os.PathLike[str] | None, _flag("also write the report as one self-contained page")
+    ] = None
+    min_agreement: Annotated[
+        float | None, _flag("exit with status 1 below this, such as 0.98", is_share=True)
+    ] = None
+    layer_samples: Annotated[
+        int | None, _flag("for the figures by layer, which 0 leaves out (4 to 128, by the model's size)")
+    ] = None
+    batch_size: Annotated[int, _flag("of the run that is timed")] = _TIMED_BATCH_SIZE
+    label_output: str | None = None
+    seed: int = 0
+    threads: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("the batch size", self.batch_size, 1)
+        check_count("the number of layer samples", self.layer_samples or 0, 0)
+        check_count("the number of threads", self.threads, 0)
+        check_count("the seed", self.seed, 0)
+        if self.min_agreement is not None:
+            check_share("the least agreement", self.min_agreement)
+
+
+def run_comparison(
+    float_model: ModelSource, quantized: ModelSource, data: Data, given: Mapping[str, Any], progress: Progress
+) -> CompareReport:
+    """`given` holds the options, as flags or as keyword arguments."""
+    options, images = options_among(ReportOptions, given), options_among(ImageOptions, given)
+    with tempfile.TemporaryDirectory(prefix="onnx-qat-") as folder:
+        original = _on_disk(float_model, Path(folder, "float.onnx"))
+        export = _on_disk(quantized, Path(folder, "quantized.onnx"))
+        report, samples = _compare_outputs(original, export, data, options, images, progress)
+        if options.min_agreement is not None:
+            _apply_gate(report, options.min_agreement)
+        if options.layer_samples != 0:
+            _add_layers(report, original, export, samples, options, progress)
+    if options.html is not None:
+        with replacing(Path(options.html)) as draft:
+            draft.write_text(page_of(report, original.name, export.name), encoding="utf-8")
+        report.html = os.fspath(options.html)
+    return report
+
+
+def _on_disk(source: ModelSource, spare: Path) -> Path:
+    """A model in memory is measured as the file that `save` would write."""
+    if isinstance(source, str | os.PathLike):
+        return Path(source)
+    save_model(finished(open_model(source)), spare)
+    return spare
+
+
+def _compare_outputs(
+    original: Path, export: Path, data: Data, options: ReportOptions, images: ImageOptions, progress: Progress
+) -> tuple[CompareReport, Samples]:
+    files, training = _about(export)
+    model = open_model(original)
+    destinations = Destinations()
+    destinations.reads(*files, *source_files(model), data)
+    destinations.writes("output", options.html, "--html", suffix=".html")
+    destinations.check()
+    sizes = bytes_of(source_files(model)), bytes_of(files)
+    samples = open_samples(data, required_inputs(model.graph), images)
+    labels_ignored = contradiction(model, samples, options.label_output, Backend(options.threads))
+    comparing = CompareOptions(options.label_output, labels_ignored is None, options.threads)
+    session, indices = default_session(export, options.threads), list(range(len(samples)))
+    comparison = compare_models(model, export, samples, indices, comparing, progress, session)
+    report = CompareReport(
+        **vars(comparison),
+        float_bytes=sizes[0],
+        output_bytes=sizes[1],
+        labels_ignored=labels_ignored,
+        training=training,
+    )
+    del model
+    gc.collect()
+    timed = next(samples.batches(indices[: options.batch_size], options.batch_size))
+    try:
+        *_, report.latency = time_in_turns(default_session(original, options.threads), session, timed)
+    except QuantizeError as error:  # onnxruntime may refuse a float model whose faults our loader repairs.
+        logger.warning("the report has no latency: %s", error)
+    return report, samples
+
+
+def _about(path: Path) -> tuple[list[Path], History | None]:
+    model = open_model(path)
+    return source_files(model), recall_training(model)
+
+
+def _apply_gate(report: CompareReport, least: float) -> None:
+    if report.agreement is None:
+        raise QuantizeError(
+            "--min-agreement needs an output with classes; name one with --label-output, "
+            "or gate on the report's verdict or errors"
+        )
+    report.min_agreement, report.passed = least, report.agreement >= least
+
+
+def _add_layers(
+    report: CompareReport,
+    original: Path,
+    export: Path,
+    samples: Samples,
+    options: ReportOptions,
+    progress: Progress,
+) -> None:
+    # The weights of the models loaded so far sit in reference cycles.
+    gc.collect()
+    examining = ExamineOptions(options.layer_samples, seed=options.seed, threads=options.threads)
+    try:
+        report.diagnosis = examine(original, export, samples, examining, progress)
+    except QuantizeError as error:
+        logger.warning("the report has no figures by layer: %s", error)
+        return
+    report.advice = advise(report, report.diagnosis, report.training, missed_gate=report.passed is False)
