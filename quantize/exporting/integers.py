@@ -13,6 +13,7 @@ from quantize.graph.dataflow import quantizer_behind
 from quantize.graph.files import LOWEST_OPSET
 from quantize.graph.quantizer import Imported, Quantizer, quantizers_in
 from quantize.operators.grid import NUMPY, Grid
+from quantize.planning.importing.scaled_weights import CAST_WEIGHT
 from quantize.targets.saturation import can_saturate
 from quantize.targets.target import Target
 from rewrites.builder import Builder
@@ -138,6 +139,10 @@ def _saturating_operands(graph: ir.Graph, target: Target) -> Iterator[Quantizer]
     for layer in (node for node in graph.all_nodes() if is_op(node, *target.layers)):
         x, operand = (quantizer_behind(input_of(layer, index)) for index in (0, 1))
         if operand is not None and not operand.blocks:
+            # A weight that a float layer reads through a Cast never meets an integer kernel.
+            is_cast = operand.is_weight and (not operand.imported or CAST_WEIGHT in layer.metadata_props)
+            if x is None and is_cast:
+                continue
             shape = static_shape(input_of(layer, 1)) or static_shape(operand.x) or ()
             if can_saturate(layer, shape, operand.grid.num_bits, None if x is None else x.grid):
                 yield operand

@@ -11,6 +11,7 @@ from quantize.graph.bias import RoundedBias
 from quantize.graph.blocks import Blocks
 from quantize.graph.dataflow import quantizer_behind
 from quantize.graph.quantizer import Quantizer, is_quantizer
+from quantize.planning.importing.scaled_weights import CAST_WEIGHT
 from quantize.targets.target import Target
 from rewrites.editing import replace_uses, replace_value
 from rewrites.layers import WEIGHTED_OPS
@@ -63,7 +64,8 @@ def float_uses_of_weights(pairs: Pairs) -> dict[Quantizer, list[FloatUse]]:
             if quantizer is None or quantizer.blocks or pairs.parameters[quantizer].zero_point.any():
                 continue
             # For another tool's matrix product, onnxruntime has a kernel that its maker may have meant.
-            if not (quantizer.imported and is_op(node, "Gemm", "MatMul")) and not quantizer.grid.is_float8:
+            is_theirs = quantizer.imported and CAST_WEIGHT not in node.metadata_props
+            if not (is_theirs and is_op(node, "Gemm", "MatMul")) and not quantizer.grid.is_float8:
                 found[quantizer].append(FloatUse(node, index))
     return found
 

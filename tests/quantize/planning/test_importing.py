@@ -118,8 +118,8 @@ def test_a_file_of_ours(name, options):
     ("make", "options", "op_types"),
     [
         (hard_swish_net, {"data": pictures(64), "activation_bits": 8}, {"Mul", "Add"}),
-        (hard_swish_net, {"skip": "head"}, {"Cast"}),
-        (hard_swish_net, {"skip": "head", "weight_bits": 4}, {"Cast"}),
+        (hard_swish_net, {}, {"Cast"}),
+        (hard_swish_net, {"weight_bits": 4}, {"Cast"}),
         (wide_net, {}, {"Cast", "ReduceMax"}),
     ],
     ids=["rescaled", "in float", "4 bits in float", "dynamic"],
@@ -129,6 +129,7 @@ def test_the_forms_that_calibration_chooses(make, options, op_types):
     assert op_types <= {node.op_type for node in ours.graph}
     again = assert_round_trip(ours, pictures(16, seed=1))
     assert count_kernels(again) == count_kernels(ours)
+    assert "MatMulNBits" not in count_kernels(ours)
     assert stored_bytes(again) <= 1.02 * stored_bytes(ours)
 
 
