@@ -17,7 +17,7 @@ from benchmarks.accuracy.runtimes import Runtime, onnxruntime, openvino
 MAIN_MODELS = ("fashion", "resnet18", "distilbert", "minilm")
 OTHER_MODELS = (
     *("mobilenetv2", "mobilenetv3", "efficientnet", "dinov2"),
-    *("regnety_004.tv2_in1k", "convnext_atto.d2_in1k", "deit_tiny_patch16_224.fb_in1k"),
+    *("resnet50.a1_in1k", "convnext_atto.d2_in1k", "deit_tiny_patch16_224.fb_in1k"),
 )
 CALIBRATORS = ("auto", "minmax", "ema", "percentile", "mse", "entropy")
 RANDOM_ASSIGNMENTS = 10

@@ -15,7 +15,6 @@ from quantize.diagnosis.rescaling import Rescaling
 from quantize.diagnosis.rounding import factor_before
 from quantize.diagnosis.stored_tensors import ActivationRounding, stored_of
 from quantize.graph.dataflow import after_clamps
-from quantize.graph.quantizer import Quantizer
 from quantize.graph.roles import Roles
 from quantize.metrics.comparison import Noise, run_session
 from quantize.runtime.backend import Backend
@@ -70,9 +69,9 @@ class Observer:
         }
         # A rescaled result has no levels where the function after it is flat, and loses nothing by that.
         self._tails = {
-            end: flat_tails(model, Quantizer(writer), Backend(threads=1))
+            end: flat_tails(model, end, Backend(threads=1))
             for part, end in self._ends.items()
-            if part.twin_layer and part.twin_layer.restoring and (writer := end.producer())
+            if part.twin_layer and part.twin_layer.restoring
         }
         self._probes = {part: probe for part in self._ends if (probe := _probe_for(part.twin_end, file))}
         self._session = file.session(

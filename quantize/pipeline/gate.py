@@ -96,8 +96,9 @@ class _Check:
 
 
 class Gate:
-    def __init__(self, options: GateOptions, measurement: Measurement) -> None:
-        self._options, self._measurement = options, measurement
+    def __init__(self, options: GateOptions, measurement: Measurement, remedy: str) -> None:
+        """`remedy` says what to try if the export is poor."""
+        self._options, self._measurement, self._remedy = options, measurement, remedy
         self._float_score = math.nan
 
     def standing(self, comparison: Comparison, session: ort.InferenceSession) -> Standing:
@@ -118,7 +119,7 @@ class Gate:
         if faults:
             way_out = "lower the gate" if self._options.is_given else "write it anyway with --min-agreement 0"
             raise AccuracyError(
-                f"nothing was written: {' and '.join(faults)}{blame}, or {way_out}", comparison
+                f"nothing was written: {' and '.join(faults)}{blame}; or {way_out}", comparison
             )
         for each in far:
             logger.warning("%s%s", each, blame)
@@ -179,7 +180,7 @@ class Gate:
         worst = found.culprits() or found.by_damage()[:3]
         shares = ", ".join(f"'{each.name}' ({each.damage_share:.0%})" for each in worst)
         where = f"; most damage comes from {shares}" if worst else ""
-        return f"{where}; try --skip or more bits there, or --reconstruct or --steps"
+        return f"{where}; {self._remedy}"
 
 
 def _far_from_float(name: str, comparison: Comparison) -> str:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import onnx_ir as ir
 import onnxruntime as ort
 
-from quantize.calibration.options import CalibrateOptions, CalibrationReport, Standing
+from quantize.calibration.options import FINE_GRID_BITS, CalibrateOptions, CalibrationReport, Standing
 from quantize.calibration.source import spread_sample
 from quantize.data import Samples
 from quantize.exporting.stage import export_in_place
@@ -78,7 +78,7 @@ class Quantization:
         comparing = CompareOptions(options.training.label_output, self._uses_labels(), options.threads)
         samples = job.validation or job.samples
         self._measurement = Measurement(original, samples, [], comparing, options.training.seed, progress)
-        self._gate = Gate(options.gate, self._measurement)
+        self._gate = Gate(options.gate, self._measurement, _remedy(options))
         self._require_figures()
 
     def run(self, file: ModelFile | None) -> Outcome:
@@ -179,6 +179,19 @@ class Quantization:
         if training.loss == "distill" or comparison.accuracy is None or comparison.float_accuracy is None:
             return True
         return comparison.accuracy < comparison.float_accuracy - (comparison.agreement_uncertainty or 0)
+
+
+def _remedy(options: QuantizeOptions) -> str:
+    """Say what to try first if the export is poor. A default that an option turned off comes before all else."""
+    rewriting = options.rewriting
+    is_coarse = min(rewriting.weight_bits or 8, rewriting.activation_bits or 8) < FINE_GRID_BITS
+    if options.calibration.calibrator != "auto":
+        return "leave out --calibrator, since only the default corrects the layers"
+    if is_coarse:
+        return "give those layers more bits in a --plan, or try --reconstruct or --steps"
+    if rewriting.activation_bits is not None:
+        return "leave out --activation-bits, so that each layer gets the precision that it needs"
+    return "try --skip on those layers, more samples, or --steps"
 
 
 def _some_of(indices: list[int], samples: Samples, seed: int) -> list[int]:

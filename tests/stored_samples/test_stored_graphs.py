@@ -8,7 +8,7 @@ import pytest
 
 import quantize
 from quantize.graph.record import FORMAT_VERSION
-from tests.support import images, run_plain, small_cnn, sqnr_db
+from tests.support import count_kernels, images, run_plain, small_cnn, sqnr_db
 
 FOLDER = Path(__file__).parent
 SAMPLES = sorted(FOLDER.glob("graph_v*.onnx"))
@@ -33,3 +33,9 @@ def test_a_later_version_is_refused():
     next(entry for entry in model.graph.metadata_props if entry.key.endswith("format_version")).value = "99"
     with pytest.raises(quantize.QuantizeError, match="upgrade onnx-qat"):
         quantize.export(model)
+
+
+def test_a_stored_graph_with_dynamic_activations_still_exports_to_integer_kernels():
+    recorded, exported = np.load(FOLDER / "dynamic_v1.npz"), quantize.export(FOLDER / "dynamic_v1.onnx")
+    assert sqnr_db(recorded["exported"], run_plain(exported, {"x": recorded["x"]})[0]) > 40
+    assert count_kernels(exported)["MatMulIntegerToFloat"] == 2

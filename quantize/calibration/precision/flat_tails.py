@@ -21,9 +21,9 @@ _POINTS = np.array([-1000, *np.linspace(-16, 16, 513), 1000], np.float32)
 _FLAT = 0.003
 
 
-def flat_tails(model: ir.Model, quantizer: Quantizer, backend: Backend) -> tuple[float, float]:
-    """Return the bounds to which the quantizer's input can be clipped without changing what its readers compute."""
-    results = _evaluate(model, quantizer.y, backend)
+def flat_tails(model: ir.Model, x: ir.Value, backend: Backend) -> tuple[float, float]:
+    """Return the bounds to which x can be clipped without changing what its readers compute."""
+    results = _evaluate(model, x, backend)
     if results is None:
         return -np.inf, np.inf
     is_low, is_high = (np.abs(results - results[:, [end]]).max(axis=0) <= _FLAT for end in (0, -1))

@@ -69,7 +69,7 @@ def find_rescalings(model: ir.Model, structure: Structure, source: Source) -> di
     for name, layers in candidates.items():
         quantizer = quantizers[name]
         if layers[0].output is quantizer.x:
-            tails = flat_tails(model, quantizer, source.backend)
+            tails = flat_tails(model, quantizer.y, source.backend)
             rescalings[name] = _of_output(quantizer, layers[0], [half[quantizer] for half in halves], tails)
         elif (rescaling := _of_input(quantizer, layers, *halves)) is not None:
             rescalings[name] = rescaling

@@ -150,3 +150,21 @@ def test_the_closure_is_the_best_of_all_subsets(seed):
     assert _best_closure(gains, needs, 1.0) - {"source"} == max(
         closed, key=lambda each: sum(map(gains.get, each))
     )
+
+
+def test_a_table_of_positions_that_is_resized_cubically_is_calibrated():
+    """Vision transformers do this, in a layout for which onnxruntime has no cubic kernel."""
+    model = parse(
+        """g (float[N, 4, 4, 8] x) => (float[N, 4, 4, 3] y) {
+            first = Transpose <perm = [0, 3, 1, 2]> (table)
+            resized = Resize <mode = "cubic"> (first, , , sizes)
+            last = Transpose <perm = [0, 2, 3, 1]> (resized)
+            h = Add (x, last)
+            y = MatMul (h, w)
+        }""",
+        table=normal(0, 1, 200, 200, 8),
+        sizes=[1, 8, 4, 4],
+        w=normal(1, 8, 3),
+    )
+    data = {"x": normal(2, 24, 4, 4, 8)}
+    assert quality(model, quantize.quantize_model(model, data), data) > 30

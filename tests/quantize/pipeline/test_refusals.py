@@ -40,7 +40,15 @@ def test_a_file_that_is_far_from_float_replaces_nothing(given, run, folder):
     before = {path: path.read_bytes() for path in folder.iterdir()}
     status, out, err = run(f"{QUANTIZE} --calibrator minmax")
     assert (status, out, err.count("\n")) == (1, "", 1)
-    assert all(part in err for part in ("'y' is far from", "most damage comes from '", "--min-agreement 0"))
+    assert all(
+        part in err
+        for part in (
+            "'y' is far from",
+            "most damage comes from '",
+            "leave out --calibrator",
+            "--min-agreement 0",
+        )
+    )
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
     with pytest.raises(quantize.AccuracyError, match="far from") as raised:
         quantize.quantize_model("float.onnx", "data.npz", calibrator="minmax")
