@@ -4,14 +4,21 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.calibration import search
-from quantize.calibration.observers import Extremes, RangeObserver, count_histograms, observe_ranges
+from quantize.calibration.observers import (
+    Extremes,
+    Histogram,
+    RangeObserver,
+    count_histograms,
+    observe_ranges,
+)
 from quantize.calibration.options import FINE_GRID_BITS, Calibrator
 from quantize.calibration.source import Source
-from quantize.graph.dataflow import clamp_bounds
+from quantize.graph.dataflow import clamp_bounds, neighbours_of
 from quantize.graph.quantizer import Quantizer
 from quantize.graph.weight_ranges import by_channel, full_range, quantized_weights
 from quantize.operators.channels import Channels
 from quantize.operators.grid import NUMPY
+from quantize.targets.options import DEFAULT_BITS
 from rewrites.topology import only_reader
 from rewrites.values import input_of, is_op
 
@@ -22,6 +29,8 @@ _SEARCHES = {
 }
 # With fewer batches than this, the observed range is extrapolated to this many.
 _EXPECTED_BATCHES = 32
+# A histogram of fewer values says too little about the tails to clip them.
+_FEWEST_VALUES_TO_TRIM = 1e6
 
 
 def _method_for(quantizer: Quantizer, calibrator: Calibrator) -> Calibrator:
@@ -41,6 +50,26 @@ def _with_headroom(quantizer: Quantizer, observer: RangeObserver) -> Extremes:
     return np.maximum(low * headroom, least), np.minimum(high * headroom, greatest)
 
 
+def _is_feature_map(quantizer: Quantizer) -> bool:
+    """Whether it lies beside a convolution. There the largest values are rare pixels, and not a token that matters."""
+    is_inner = not quantizer.y.is_graph_output() and quantizer.grid.num_bits <= DEFAULT_BITS
+    is_plain = quantizer.axis is None and not quantizer.grid.is_float8
+    return (
+        is_inner
+        and is_plain
+        and any(is_op(node, "Conv") for node in (*neighbours_of(quantizer.x), *neighbours_of(quantizer.y)))
+    )
+
+
+def _trimmed(quantizer: Quantizer, observer: RangeObserver, histogram: Histogram) -> Extremes:
+    """Return the range of least squared error, but keep what a usual batch reaches, as its peaks may be the objects."""
+    (low, high), (usual_low, usual_high) = (
+        search.least_error_range(quantizer.grid, histogram),
+        observer.usual_range,
+    )
+    return np.minimum(low, usual_low), np.maximum(high, usual_high)
+
+
 def set_activation_ranges(
     model: ir.Model, quantizers: list[Quantizer], calibrator: Calibrator, source: Source
 ) -> list[Quantizer]:
@@ -50,12 +79,17 @@ def set_activation_ranges(
         model, {q: Channels.of(q.node, q.x).axis for q in quantizers}, source, partners
     )
     searched = [q for q in quantizers if _method_for(q, calibrator) in _SEARCHES and q.axis is None]
-    histograms = count_histograms(
-        model, {quantizer: observers[quantizer] for quantizer in searched}, source, partners
-    )
+    maps = [q for q in quantizers if _method_for(q, calibrator) == "auto" and _is_feature_map(q)]
+    histograms = count_histograms(model, {q: observers[q] for q in (*searched, *maps)}, source, partners)
     for quantizer, observer in observers.items():
         method, ends = _method_for(quantizer, calibrator), (observer.low, observer.high)
-        if method == "auto":
+        if (
+            quantizer in maps
+            and quantizer in histograms
+            and histograms[quantizer].counts.sum() >= _FEWEST_VALUES_TO_TRIM
+        ):
+            ends = _trimmed(quantizer, observer, histograms[quantizer])
+        elif method == "auto":
             ends = _with_headroom(quantizer, observer)
         elif method == "ema":
             ends = observer.usual_range

@@ -63,7 +63,7 @@ def make_what_is_taken_for_granted(text):
     """The files that a page's examples read, and the names that they use."""
     samples = images(32, seed=1)["image"]
     for name in ("test.npz", "samples.npz"):
-        np.savez(name, image=samples)
+        np.savez(name, image=samples, labels=np.arange(len(samples)) % 5)
     if "photos/" in text:
         Path("photos").mkdir()
         for index, sample in enumerate(samples):

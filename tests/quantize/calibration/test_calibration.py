@@ -293,3 +293,14 @@ def test_reconstruction_uses_every_level_and_beats_the_nearest(options):
     assert sqnr_db(wanted, after) > sqnr_db(wanted, before) + 2
     (levels,) = (x.astype(int) for x in initializers(rebuilt).values() if x.shape == (64, 24))
     assert (levels.min(), levels.max()) == (-8, 7)
+
+
+def test_a_feature_map_loses_its_rarest_peaks_but_not_its_usual_ones():
+    model = parse(
+        "g (float[N, 4, 64, 64] x) => (float[N, 2, 64, 64] y) { y = Conv (x, w) }", w=normal(0, 2, 4, 1, 1)
+    )
+    x = np.random.default_rng(0).uniform(0, 1, (100, 4, 64, 64)).astype(np.float32)
+    x[:, 0, 0, 0] = 3
+    x[::25, 0, 0, 0] = 4
+    graph = quantize.calibrate(quantize.create_training_graph(model, activation_bits=8), {"x": x})
+    assert 3 <= Session(graph).variables["x/act_quant/max"] < 3.7
