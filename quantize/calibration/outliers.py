@@ -17,8 +17,8 @@ from rewrites.values import input_of, is_op, name_of, required_inputs
 
 logger = logging.getLogger("onnx_qat")
 
-# An outlier is this many times as large as all but this share of the samples.
-_FACTOR, _SHARE = 4, 0.05
+# An outlier is this many times as large as all samples but two, or but this share. More are part of the data.
+_FACTOR, _SHARE = 4, 0.01
 _FEWEST_SAMPLES = 10
 # An odd input shows in what the first layers read, and the rest of the model need not run.
 _DEPTH = 1
@@ -38,7 +38,7 @@ def without_outliers(model: ir.Model, source: Source) -> Source:
         for index in source.ranks.share_of(source.indices)
     ]
     peaks = np.array([row for rows in source.ranks.gather(own) for row in rows], np.float64)
-    usual = np.sort(peaks, axis=0)[-1 - max(int(_SHARE * len(peaks)), 1)]
+    usual = np.sort(peaks, axis=0)[-1 - max(int(_SHARE * len(peaks)), 2)]
     # A tensor that is mostly 0 has no usual size. Numbers that are not finite are refused later.
     odd = ((peaks > _FACTOR * usual) & (usual > 0) & np.isfinite(peaks)).any(axis=1)
     if not odd.any():

@@ -50,6 +50,9 @@ def to_qdq(model: ir.Model, target: Target, fused_at_load: bool) -> ir.Model:
     barriers = conventions.needs_fusion_barriers
     at_risk = products_at_risk(graph) if barriers and is_ours and fused_at_load else set()
     _write(Pairs(op, target), barriers and (is_ours or target.saturates))
+    if barriers and is_ours and "AveragePool" not in target.integer_ops:
+        for pool in [node for node in graph if is_op(node, "AveragePool")]:
+            keep_float(op, pool)
     prune(graph)
     for product in [node for node in graph if node in at_risk]:
         keep_integer(op, product)

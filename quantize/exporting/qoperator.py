@@ -188,7 +188,8 @@ def _move(op: Builder, node: ir.Node) -> None:
         return
     node.replace_input_with(0, tensors[0].levels)
     for y, each in zip(used, tensors[1:], strict=True):
-        y.dtype = each.dtype
+        # Setting `dtype` would edit a type that copies of the graph share.
+        y.type = ir.TensorType(each.dtype)
         replace_value(op, each.levels, y)
 
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from quantize.data import Batch, Samples
-from quantize.graph.labels import LabelLayout
+from quantize.graph.labels import IGNORED_LABEL, LabelLayout
 from quantize.graph.record import model_outputs
 from quantize.graph.roles import Roles
 from quantize.metrics.fidelity import Fidelity, OutputError
@@ -186,7 +186,16 @@ def compare_models(
             continue
         if wanted[head.name].dtype.kind != "f":
             # The output holds the indices of the classes that an ArgMax picked.
-            agreement.add(np.atleast_1d(wanted[head.name] == got[head.name])[: batch.count])
+            picks = [np.atleast_1d(each[head.name])[: batch.count] for each in (wanted, got)]
+            agreement.add(picks[0] == picks[1])
+            if (
+                options.use_labels
+                and batch.labels is not None
+                and batch.labels.size == wanted[head.name].size
+            ):
+                labels = batch.labels[: batch.count].reshape(picks[0].shape)
+                for share, picked in zip(accuracies, picks, strict=True):
+                    share.add((picked == labels)[labels != IGNORED_LABEL])
             continue
         pair, axis = (wanted[head.name], got[head.name]), head.class_axis(wanted[head.name])
         if options.use_labels and batch.labels is not None:

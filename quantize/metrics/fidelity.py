@@ -1,6 +1,7 @@
 """How close a model's outputs are to the float model's. Calibration, the summary, `compare` and the gate all ask."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import EllipsisType
@@ -147,10 +148,13 @@ class _HeadFidelity:
         fixed = [(view, measure) for view, measure in by_channel if measure.has_fixed_channels]
         if not by_channel:
             return self._views[0]
-        if self._views[-1].measure.kind == "classes" and len(fixed) > 1 and _look_like_logits(fixed[-1][1]):
-            return self._views[-1]
         # Without any error yet, the one with the smallest channel will show the most.
-        return max(fixed, key=lambda pair: (pair[1].errors().mean(), -pair[1].statistics()[1].min()))[0]
+        worst = max(fixed, key=lambda pair: (pair[1].errors().mean(), -pair[1].statistics()[1].min()))[0]
+        if self._views[-1].measure.kind == "classes" and len(fixed) > 1 and _look_like_logits(fixed[-1][1]):
+            # They may be plain numbers after all, whose common offset a softmax would hide.
+            as_values, as_classes = (view.measure.errors().mean() for view in (worst, self._views[-1]))
+            return worst if as_values > max(LIMITS["values"], as_classes) else self._views[-1]
+        return worst
 
     def result(self) -> OutputError:
         measure = self._chosen().measure
@@ -177,6 +181,28 @@ class _HeadFidelity:
         return direction
 
 
+class _Disagreement:
+    """For an output that holds only indices of classes: how often they differ, over how often a guess would."""
+
+    def __init__(self) -> None:
+        self._shares: list[Array] = []
+        self._counts: Counter[int] = Counter()
+
+    def add(self, batch: Batch, wanted: Array, got: Array) -> None:
+        for part, per_sample in _parts(batch, wanted):
+            differs = (wanted != got)[part].reshape(len(wanted[part]) if per_sample else 1, -1)
+            self._shares.append(differs.mean(axis=1))
+            self._counts.update(dict(zip(*np.unique(wanted[part], return_counts=True), strict=True)))
+
+    def result(self) -> OutputError:
+        frequencies = np.array(list(self._counts.values())) / self._counts.total()
+        shares = np.concatenate(self._shares) / (1 - frequencies @ frequencies or 1)
+        share, deviation = float(shares.mean()), float(shares.std() / math.sqrt(len(shares)))
+        # Near ties flip long before the predictions are far apart: the divergence grows with the square.
+        error = min(2 * share**2, WORST_ERROR)
+        return OutputError("classes", error, error - min(2 * max(share - deviation, 0) ** 2, WORST_ERROR))
+
+
 def _parts(batch: Batch, output: Array) -> Iterator[tuple[slice | EllipsisType, bool]]:
     """Yield the real samples' rows, a few at a time. An output without a row for each sample counts as one."""
     if output.shape[:1] != (len(batch.places) or batch.count,):
@@ -198,8 +224,7 @@ class Fidelity:
     def __init__(self, roles: Roles) -> None:
         self._roles = roles
         self._heads: dict[str, _HeadFidelity] = {}
-        # For an output that holds only the indices of classes, the share of each sample's that differ.
-        self._disagreements: dict[str, list[Array]] = {}
+        self._indices: dict[str, _Disagreement] = defaultdict(_Disagreement)
 
     def add(self, batch: Batch, wanted: Mapping[str, Array], got: Mapping[str, Array]) -> None:
         for head in self._roles.heads:
@@ -209,9 +234,7 @@ class Fidelity:
             if rounded.shape != exact.shape:
                 rounded = np.full(exact.shape, np.nan)
             if exact.dtype.kind in "iub":
-                for part, per_sample in _parts(batch, exact):
-                    differs = (exact != rounded)[part].reshape(len(exact[part]) if per_sample else 1, -1)
-                    self._disagreements.setdefault(head.name, []).append(differs.mean(axis=1))
+                self._indices[head.name].add(batch, exact, rounded)
                 continue
             if head.name not in self._heads:
                 self._heads[head.name] = _HeadFidelity(head, exact)
@@ -223,12 +246,7 @@ class Fidelity:
     def result(self) -> dict[str, OutputError]:
         with np.errstate(all="ignore"):
             errors = {name: head.result() for name, head in self._heads.items()}
-        for name, parts in self._disagreements.items():
-            # Near ties flip long before the predictions are far apart: the divergence grows with the square.
-            shares = np.concatenate(parts)
-            share, deviation = float(shares.mean()), float(shares.std() / math.sqrt(len(shares)))
-            errors[name] = OutputError("classes", min(2 * share**2, WORST_ERROR), 4 * share * deviation)
-        return errors
+        return errors | {name: each.result() for name, each in self._indices.items()}
 
     def direction(self, batch: Batch, name: str, wanted: Array, rng: np.random.Generator) -> Array:
         """Return a random u for which (u . d)^2 is on average the error of a small change d, in tolerances.

@@ -68,10 +68,6 @@ class GateOptions:
             )
 
     @property
-    def is_given(self) -> bool:
-        return self.min_agreement is not None or self.can_fail
-
-    @property
     def can_fail(self) -> bool:
         return bool(self.min_agreement) or self.max_drop is not None or self.metric is not None
 
@@ -96,34 +92,48 @@ class _Check:
 
 
 class Gate:
-    def __init__(self, options: GateOptions, measurement: Measurement, remedy: str) -> None:
-        """`remedy` says what to try if the export is poor."""
-        self._options, self._measurement, self._remedy = options, measurement, remedy
+    def __init__(self, options: GateOptions, measurement: Measurement) -> None:
+        self._options, self._measurement = options, measurement
         self._float_score = math.nan
 
     def standing(self, comparison: Comparison, session: ort.InferenceSession) -> Standing:
         return min((each.standing for each in self._checks(comparison, session)), default=Standing.SURELY_MET)
 
     def require(
-        self, path: Path, comparison: Comparison, session: ort.InferenceSession, must_be_close: bool
+        self,
+        path: Path,
+        comparison: Comparison,
+        session: ort.InferenceSession,
+        must_be_close: bool,
+        remedy: str,
     ) -> list[str]:
-        """Raise if the file must not be written, and else return what it met. A poor file gets a warning."""
+        """Raise if the file must not be written, and else return what it met. A poor file gets a warning.
+
+        `remedy` says what to try then.
+        """
         checks = self._checks(comparison, session)
         faults = [each.finding for each in checks if each.standing == Standing.MISSED]
-        far = [_far_from_float(name, comparison) for name in comparison.far_outputs]
-        if must_be_close and not self._options.is_given:
-            faults = far
+        far = {name: _far_from_float(name, comparison) for name in comparison.far_outputs}
+        way_out = "lower the gate" if faults else "write it anyway with --min-agreement 0"
+        if must_be_close and not faults:
+            faults = [finding for name, finding in far.items() if not self._speaks_for(name, comparison)]
         if not faults and not far:
             return [each.finding for each in checks]
-        blame = self._blame(path)
+        blame = self._blame(path, remedy)
         if faults:
-            way_out = "lower the gate" if self._options.is_given else "write it anyway with --min-agreement 0"
             raise AccuracyError(
                 f"nothing was written: {' and '.join(faults)}{blame}; or {way_out}", comparison
             )
-        for each in far:
+        for each in far.values():
             logger.warning("%s%s", each, blame)
         return [each.finding for each in checks]
+
+    def _speaks_for(self, output: str, comparison: Comparison) -> bool:
+        """Whether the user's gate takes the place of the default one for this output."""
+        if self._options.min_agreement == 0 or self._options.metric is not None:
+            return True
+        labelled = self._measurement.options.label_output or next(iter(comparison.errors))
+        return self._options.can_fail and output == labelled
 
     def _checks(self, comparison: Comparison, session: ort.InferenceSession) -> list[_Check]:
         least, drop = self._options.min_agreement, self._options.max_drop
@@ -140,7 +150,11 @@ class Gate:
             finding = f"the metric went from {exact:.6g} to {score:.6g}, and may drop by {drop:.6g}"
             checks.append(_Check(finding, drop - (exact - score), 0.0))
         elif drop is not None:
-            exact, score = comparison.float_accuracy or 0.0, comparison.accuracy or 0.0
+            if comparison.float_accuracy is None or comparison.accuracy is None:
+                raise QuantizeError(
+                    "--max-drop found no labels to measure on; check them, or use --min-agreement"
+                )
+            exact, score = comparison.float_accuracy, comparison.accuracy
             finding = f"the accuracy went from {exact:.2%} to {score:.2%} {on}, and may drop by {drop:.2%}"
             checks.append(_Check(finding, drop - (exact - score), uncertainty))
         return checks
@@ -165,7 +179,7 @@ class Gate:
                 f"the metric returned {score!r}; return one number, higher if better"
             ) from None
 
-    def _blame(self, path: Path) -> str:
+    def _blame(self, path: Path, remedy: str) -> str:
         """Name the layers that do most damage, and what to try next."""
         measured = self._measurement
         options = ExamineOptions(None, _MULTIPLICATIONS, measured.seed, measured.options.threads)
@@ -173,14 +187,13 @@ class Gate:
             found = examine(measured.original, path, measured.samples, options, measured.progress)
         except QuantizeError:
             found = Diagnosis()
-        if found.fusion_is_to_blame:
-            layers = [each.name for each in found.layers if each.can_saturate]
-            where = f", whose kernels can overflow in {quoted(layers)}" if layers else ""
-            return f", mostly through onnxruntime's optimizations{where}; {SAFE_EXPORT}"
+        saturating = [each.name for each in found.layers if each.can_saturate]
+        if found.fusion_is_to_blame and saturating:
+            return f", mostly as onnxruntime's kernels can overflow in {quoted(saturating)}; {SAFE_EXPORT}"
         worst = found.culprits() or found.by_damage()[:3]
         shares = ", ".join(f"'{each.name}' ({each.damage_share:.0%})" for each in worst)
         where = f"; most damage comes from {shares}" if worst else ""
-        return f"{where}; {self._remedy}"
+        return f"{where}; {remedy}"
 
 
 def _far_from_float(name: str, comparison: Comparison) -> str:

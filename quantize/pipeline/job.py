@@ -14,6 +14,7 @@ from quantize.calibration.stage import Acceptance, calibrate_in_place
 from quantize.data import Data, ImageOptions, Samples, open_samples, require_variation
 from quantize.exporting.stage import require_quantizers
 from quantize.graph.files import open_model
+from quantize.graph.labels import LabelLayout
 from quantize.graph.modes import float_model
 from quantize.graph.quantizer import quantizers_in
 from quantize.graph.roles import Roles
@@ -102,6 +103,7 @@ class Job:
         self.calibration: CalibrationReport | None = None
         # If it is set, calibration spends precision to satisfy it.
         self.accepts: Acceptance | None = None
+        self.has_resumed = False
         self._images, self._progress, self._ranks = images, progress, ranks
         self._backend = CpuBackend(ranks.threads(threads))
 
@@ -113,13 +115,17 @@ class Job:
             return False
         return True
 
-    def has_classes(self, label_output: str | None) -> bool:
+    def has_classes(self, label_output: str | None, uses_labels: bool) -> bool:
         """Whether the output that labels would belong to picks a class, so that it has an agreement."""
         head = Roles.of(self.model.graph).labelled_head(label_output)
         if head is None:
             return False
         probe = self._backend.open(float_model(self.model, original=False, outputs=[head.scores]))
-        (scores,) = probe.run(next(self.samples.batches([0], 1)).inputs).values()
+        samples = self.validation or self.samples
+        batch = next(samples.batches([0], 1))
+        (scores,) = probe.run(batch.inputs).values()
+        if uses_labels and batch.labels is not None:
+            return LabelLayout.of(head, scores, batch.labels, samples.label_range).axis is not None
         return head.class_axis(scores) is not None
 
     def labels_contradicted(self, label_output: str | None) -> str | None:
@@ -194,7 +200,9 @@ class Job:
 
     def _loop(self, start: _Start, signals: Signals) -> Loop:
         data = self.samples, self.validation
-        run = Run(self.model, data, start.options, self._backend, self._ranks, start.saved)
+        # A gate is measured on all that calibration held out, so training must not see those either.
+        kept = self.calibration.held_out_samples if self.calibration and self.accepts else 0
+        run = Run(self.model, data, start.options, self._backend, self._ranks, start.saved, kept)
         return Loop(run, start.writer, signals, self._ranks, self._progress)
 
     def _start(self, options: TrainOptions, calibration: CalibrateOptions | None) -> _Start:
@@ -207,6 +215,7 @@ class Job:
         began = time.monotonic()
         if found is not None:
             self.model, self.calibration = found.graph.unpack(), found.calibration
+            self.has_resumed = True
         elif calibration or not all(quantizer.has_seen_data for quantizer in quantizers_in(self.model.graph)):
             self._calibrate(calibration or CalibrateOptions(seed=options.seed))
         writer = None

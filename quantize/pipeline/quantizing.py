@@ -1,5 +1,6 @@
 """From a float model to a checked export in one run: the command `quantize`, and `quantize_model`."""
 
+import logging
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from typing import Any, Self
 import onnx_ir as ir
 import onnxruntime as ort
 
+from quantize.calibration.held_out import hold_out
 from quantize.calibration.options import FINE_GRID_BITS, CalibrateOptions, CalibrationReport, Standing
 from quantize.calibration.source import spread_sample
 from quantize.data import Samples
@@ -24,13 +26,15 @@ from quantize.runtime.progress import Progress
 from quantize.runtime.ranks import Ranks
 from quantize.targets.options import RewriteOptions
 from quantize.training.options import TrainOptions, TrainReport
-from quantize.training.split import Split
 from rewrites.errors import QuantizeError
 from rewrites.loading import ModelSource
 from rewrites.options import options_among
 
 # Without a gate or training, an export is measured on 128 samples, or on as few as 16 if they exceed 20 MB.
 _MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_BYTES = 128, 16, 20e6
+_FEWEST_TO_TRUST = 8
+
+logger = logging.getLogger("onnx_qat")
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ class Quantization:
         comparing = CompareOptions(options.training.label_output, self._uses_labels(), options.threads)
         samples = job.validation or job.samples
         self._measurement = Measurement(original, samples, [], comparing, options.training.seed, progress)
-        self._gate = Gate(options.gate, self._measurement, _remedy(options))
+        self._gate = Gate(options.gate, self._measurement)
         self._require_figures()
 
     def run(self, file: ModelFile | None) -> Outcome:
@@ -102,9 +106,17 @@ class Quantization:
         job, options, training = self._job, self._options, outcome.training
         measurement, outcome.measured_on = self._measured_after(training)
 
+        remedy = _remedy(options)
+        if job.has_resumed and options.gate.can_fail:
+            remedy = "remove the checkpoint, whose calibration may have been made without this gate"
+        if outcome.measured_on == "given" and len(job.samples) < _FEWEST_TO_TRUST:
+            logger.warning(
+                "%d samples are too few to calibrate on or to measure on; pass 100 or more", len(job.samples)
+            )
+
         def approve(path: Path, comparison: Comparison, session: ort.InferenceSession) -> None:
             outcome.gates = self._gate.require(
-                path, comparison, session, self._must_be_close(training, comparison)
+                path, comparison, session, self._must_be_close(training, comparison), remedy
             )
 
         outcome.export = export_checked(job.model, options.rewriting.format, file, measurement, approve)
@@ -132,7 +144,7 @@ class Quantization:
                 f"--max-drop needs labels that fit the model's classes{f', but {cause}' if cause else ''}; "
                 "add them to the data, or use --min-agreement"
             )
-        if gate.min_agreement and not self._job.has_classes(label_output):
+        if gate.min_agreement and not self._job.has_classes(label_output, uses_labels):
             raise QuantizeError(
                 "--min-agreement needs an output with classes; name one with --label-output, "
                 "or leave it out, since a file that is far from float is refused anyway"
@@ -147,7 +159,7 @@ class Quantization:
         if job.validation is not None:
             unseen = list(range(count))
         elif training is not None:
-            unseen = Split.of(count, seed).validation if training.held_out else []
+            unseen = hold_out(count, training.validation_samples, seed) if training.held_out else []
         else:
             unseen = job.held_out(seed)
         indices = unseen or list(range(count))

@@ -11,9 +11,9 @@ from quantize.metrics.comparison import default_session
 from quantize.metrics.latency import Latency, time_in_turns
 from rewrites.errors import QuantizeError, quoted
 
-# An export is slower if it exceeds float by this ratio and this many ms, on a batch of about this many seconds.
-_SLOWER, _LEAST_LOSS_MS, _BATCH_SECONDS = 1.2, 1.0, 0.02
-_LARGEST_BATCH = 64
+# An export is slower if it exceeds float by this ratio, and by this many ms for the batch or for each sample.
+_SLOWER, _LEAST_LOSS_MS, _LEAST_LOSS_PER_SAMPLE_MS = 1.2, 1.0, 0.05
+_BATCH_SECONDS, _LARGEST_BATCH = 0.02, 64
 _processor_time = time.thread_time
 
 logger = logging.getLogger("onnx_qat")
@@ -29,7 +29,8 @@ def time_export(original: Path, path: Path, samples: Samples, seconds_per_sample
     except QuantizeError:
         return None
     del sessions
-    if latency.ratio > _SLOWER and latency.quantized_ms - latency.float_ms > _LEAST_LOSS_MS:
+    least_loss = min(_LEAST_LOSS_MS, _LEAST_LOSS_PER_SAMPLE_MS * latency.batch_size)
+    if latency.ratio > _SLOWER and latency.quantized_ms - latency.float_ms > least_loss:
         logger.warning(
             "the export takes %.1f times as long as the float model on this machine%s",
             latency.ratio,

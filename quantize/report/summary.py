@@ -131,7 +131,11 @@ def _training_lines(report: TrainReport) -> list[tuple[str, str]]:
 def _comparison_lines(
     comparison: Comparison, measured_on: str | None, reference: str
 ) -> list[tuple[str, str]]:
-    lines = [("Measured on", " ".join(filter(None, (str(comparison.samples), measured_on, "samples"))))]
+    samples = " ".join(filter(None, (str(comparison.samples), measured_on, "samples")))
+    caveat = (
+        ", which the model was fitted to; new ones will show more error" if measured_on == "given" else ""
+    )
+    lines = [("Measured on", samples + caveat)]
     if comparison.agreement is not None:
         margin = f"give or take {100 * (comparison.agreement_uncertainty or 0):.2f}"
         lines.append(("Agreement", f"{comparison.agreement:.2%} with {reference}, {margin}"))

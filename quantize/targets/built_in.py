@@ -17,7 +17,8 @@ ORT_CPU = Target(
     layers=("Conv", "Gemm", "MatMul"),
     integer_outputs=("Conv",),
     integer_biases=("Conv", "Gemm"),
-    integer_ops=("Add", "Mul", "Concat", "LeakyRelu", "Sigmoid", *_POOLS),
+    # The integer AveragePool takes three times as long as the float one between two conversions.
+    integer_ops=("Add", "Mul", "Concat", "LeakyRelu", "Sigmoid", "GlobalAveragePool"),
     saturates=True,
     packs_weights=True,
     style="onnxruntime",

@@ -58,6 +58,7 @@ class Run:
         backend: Backend,
         ranks: Ranks,
         saved: Snapshot | None = None,
+        fewest_held_out: int = 0,
     ) -> None:
         """`data` holds the training samples and, if they are given separately, the validation samples."""
         self.model, self.options, self._ranks, self._backend = model, options, ranks, backend
@@ -74,7 +75,9 @@ class Run:
             )
             options = replace(options, loss="distill")
         options = with_loss_for_import(model, samples, options)
-        split = Split.of(len(samples), options.seed, None if validation is None else len(validation))
+        split = Split.of(
+            len(samples), options.seed, None if validation is None else len(validation), fewest_held_out
+        )
         if saved is not None:
             split = replace(split, training=saved.training, validation=saved.validation.tolist())
         self._feed = SampleFeed(samples, validation, split, options, ranks)

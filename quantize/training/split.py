@@ -22,12 +22,12 @@ class Split:
     seed: int
 
     @classmethod
-    def of(cls, count: int, seed: int, others: int | None = None) -> Self:
+    def of(cls, count: int, seed: int, others: int | None = None, fewest: int = 0) -> Self:
         """Split `count` samples. Given `others` validation samples, all train and `validation` indexes those."""
         order = np.random.default_rng(seed).permutation(count)
         if others is not None:
             return cls(order, list(range(others)), held_out=True, seed=seed)
-        held = min(count // _HELD_OUT_SHARE, _MOST_HELD_OUT)
+        held = max(min(count // _HELD_OUT_SHARE, _MOST_HELD_OUT), fewest)
         if held < _FEWEST_HELD_OUT:
             return cls(order, list(range(count)), held_out=False, seed=seed)
         return cls(order[held:], sorted(order[:held].tolist()), held_out=True, seed=seed)

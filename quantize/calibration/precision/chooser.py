@@ -128,11 +128,17 @@ class PrecisionChooser:
         roundings = {name: self._roundings(name, edges.get(name, [])) for name in self._quantizers}
         errors = predict_errors(self._model, roundings, self._source.at_most(_SAMPLES_TO_PROBE))
         if WIDE_BITS in self._target.activation_bits:
-            for name in (name for name in edges if self._quantizers[name].width_is_free):
+            for name in (name for name, layers in edges.items() if self._can_widen(name, layers)):
                 errors[name]["16-bit"] = errors[name]["static"] / 4 ** (
                     WIDE_BITS - self._quantizers[name].grid.num_bits
                 )
         return errors
+
+    def _can_widen(self, name: str, layers: list[str]) -> bool:
+        """onnxruntime rounds a matrix product's 16-bit input to 8 bits again, which no simulation would show."""
+        has_product = any(node.name in layers and is_op(node, "Gemm", "MatMul") for node in self._model.graph)
+        is_rounded_again = has_product and self._target.conventions.runs_in_onnxruntime
+        return self._quantizers[name].width_is_free and not is_rounded_again
 
     def _roundings(self, name: str, layers: list[str]) -> dict[Form, Rounding]:
         quantizer = self._quantizers[name]

@@ -35,6 +35,8 @@ _FEWEST_CHANNELS, _DEPTHWISE_LOSS = 16, 8
 # For each element: a QuantizeLinear or DequantizeLinear; a change of layout between a float and an integer
 # convolution; an elementwise operator; and what an integer one takes beyond that.
 _CONVERSION, _LAYOUT, _ELEMENTWISE, _INTEGER_ELEMENTWISE = 12, 12, 8, 6
+# What a conversion beside an AveragePool adds, as the pool then lacks the layout that float layers give it.
+_BESIDE_POOL = 18
 # Finding and applying the row scales of a dynamic quantizer, for each element of the input and of the result.
 _DYNAMIC_INPUT, _DYNAMIC_RESULT = 30, 25
 # Starting any node.
@@ -70,6 +72,13 @@ class _Work:
     loss: float | None
 
 
+def _is_narrow(conv: ir.Node, weight: tuple[int, ...]) -> bool:
+    """Whether an integer kernel spends more on gathering the windows than it gains. Groups and volumes cost more."""
+    groups = attribute(conv, "group", 1)
+    fewest = _FEWEST_CHANNELS * (2 if groups > 1 or len(weight) > 4 else 1)
+    return bool(min(weight[0] // groups, 4 * weight[1]) < fewest)
+
+
 def _work_of(node: ir.Node, shapes: Shapes) -> _Work:
     x, weight, y = (
         shapes[name_of(value)] for value in (input_of(node, 0), input_of(node, 1), node.outputs[0])
@@ -81,11 +90,8 @@ def _work_of(node: ir.Node, shapes: Shapes) -> _Work:
         depth = math.prod(weight[1:])
         if is_depthwise(node, weight):
             loss = _DEPTHWISE_LOSS
-        elif (
-            math.prod(weight[2:]) > 1
-            and min(weight[0] // attribute(node, "group", 1), 4 * weight[1]) < _FEWEST_CHANNELS
-        ):
-            loss = _INTEGER_RESULT
+        elif math.prod(weight[2:]) > 1 and _is_narrow(node, weight):
+            loss = _INTEGER_RESULT * math.prod(weight[4:])
     return _Work(results * depth, results, math.prod(weight), not is_op(node, "Gemm", "MatMul"), loss)
 
 
@@ -119,9 +125,16 @@ class Costs:
     def _pass(self, name: str, cost: float) -> float:
         return cost * self._elements[name] + _NODE * self._rows if self._is_timed else 0.0
 
+    def _conversion(self, name: str) -> float:
+        quantizer = self._quantizers[name]
+        beside = (quantizer.x.producer(), *quantizer.y.consumers())
+        return self._pass(
+            name, _CONVERSION + _BESIDE_POOL * any(is_op(node, "AveragePool") for node in beside)
+        )
+
     def edge(self, name: str, form: Form, layers: list[str]) -> float:
         """Return the time of a quantizer between a float junction and these integer layers."""
-        works, time = [self._work[layer] for layer in layers], self._pass(name, _CONVERSION)
+        works, time = [self._work[layer] for layer in layers], self._conversion(name)
         products = sum(work.products for work in works)
         # Where nothing is timed, a small price keeps a form from being taken without need.
         time += 0 if form == "static" else products / 100 + 0.1
@@ -153,11 +166,11 @@ class Costs:
                 self._structure.layers[each].output == name for each in junction.edges.get(name, ())
             )
             if not is_written_as_integers(quantizer, self._target):
-                time += self._pass(name, _CONVERSION)
+                time += self._conversion(name)
             elif not written_by_layer and self._is_timed:
                 time += _INTEGER_ELEMENTWISE * self._elements[name]
             if self._has_float_reader(quantizer):
-                time += self._pass(name, _CONVERSION)
+                time += self._conversion(name)
         return time
 
     def _has_float_reader(self, quantizer: Quantizer) -> bool:

@@ -195,5 +195,5 @@ class _Importer:
             node.replace_input_with(2, None)
         for y in node.outputs:
             if y.dtype != ir.DataType.INT64:
-                y.dtype = ir.DataType.FLOAT
+                y.type = ir.TensorType(ir.DataType.FLOAT)
         self.plan.share(node, placement)

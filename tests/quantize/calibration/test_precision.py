@@ -168,3 +168,35 @@ def test_a_table_of_positions_that_is_resized_cubically_is_calibrated():
     )
     data = {"x": normal(2, 24, 4, 4, 8)}
     assert quality(model, quantize.quantize_model(model, data), data) > 30
+
+
+def test_a_minority_of_large_samples_is_not_clipped():
+    model = parse("g (float[N, 32] x) => (float[N, 8] y) { y = MatMul (x, w) }", w=normal(0, 32, 8))
+    x = normal(1, 500, 32)
+    x[::25] *= 8
+    assert quality(model, quantize.quantize_model(model, {"x": x}), {"x": 6 * normal(2, 32, 32)}) > 25
+
+
+def test_no_matrix_product_gets_the_sixteen_bits_that_onnxruntime_would_round_again():
+    model = parse(
+        """g (float[N, 16, 4, 4] x) => (float[N, 8] y) {
+            c = Conv (x, k, offsets) p = GlobalAveragePool (c) f = Flatten (p) y = Gemm (f, w)
+        }""",
+        k=normal(0, 32, 16, 1, 1),
+        offsets=normal(1, 32, scale=50),
+        w=normal(2, 32, 8),
+    )
+    exported = quantize.quantize_model(model, {"x": normal(3, 64, 16, 4, 4)}, min_agreement=0)
+    assert not count_kernels(exported)["MatMulNBits"]
+
+
+def test_an_average_pool_gets_no_integer_kernel():
+    model = parse(
+        """g (float[N, 3, 6, 6] x) => (float[N, 4, 5, 5] y) {
+            c = Conv (x, w) p = AveragePool <kernel_shape = [2, 2]> (c) y = Conv (p, v)
+        }""",
+        w=normal(0, 8, 3, 1, 1),
+        v=normal(1, 4, 8, 1, 1),
+    )
+    kernels = count_kernels(quantize.quantize_model(model, pictures(24), activation_bits=8))
+    assert (kernels["QLinearConv"], kernels["QLinearAveragePool"]) == (2, 0)

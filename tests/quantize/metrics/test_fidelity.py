@@ -51,13 +51,23 @@ def test_the_divergence_and_the_cosine_are_the_usual_ones():
     assert error_of("embedding", LOGITS, got).cosine == pytest.approx(cosines.mean(), rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["logits", "y"])
-def test_an_offset_of_all_logits_neither_counts_nor_hides(name):
+def test_an_offset_of_all_logits_neither_counts_nor_hides():
     wanted = LOGITS + 100
     shifted, constant = wanted + 5, np.full_like(wanted, 100)
     assert sqnr_db(wanted, constant) > sqnr_db(wanted, shifted)
-    assert error_of(name, wanted, shifted).is_close
-    assert error_of(name, wanted, constant).is_far
+    assert error_of("logits", wanted, shifted).is_close
+    assert error_of("logits", wanted, constant).is_far
+
+
+def test_columns_that_only_look_like_logits_do_not_hide_an_offset():
+    assert error_of("y", LOGITS, LOGITS + normal(1, 64, 10, scale=0.05)).kind == "classes"
+    assert error_of("y", LOGITS, LOGITS + 100).is_far
+
+
+def test_a_mask_that_lost_its_small_foreground_is_far():
+    wanted = (normal(0, 16, 32, 32) > 2).astype(np.int64)
+    assert error_of("y", wanted, np.zeros_like(wanted)).is_far
+    assert error_of("y", wanted, (normal(0, 16, 32, 32) > 2.01).astype(np.int64)).is_close
 
 
 def test_a_common_direction_does_not_hide_a_ruined_embedding():

@@ -8,7 +8,7 @@ import pytest
 
 import quantize
 from tests.quantize.calibration.networks import pictures, uneven_stem
-from tests.support import count_ops, normal, parse, plain_session, run_plain
+from tests.support import count_ops, images, normal, parse, plain_session, run_plain, small_cnn, sqnr_db
 
 QUANTIZE = "quantize float.onnx --data data.npz -o small.onnx"
 
@@ -137,10 +137,51 @@ def test_a_gate_that_cannot_be_measured_is_refused_before_calibration(model, opt
         quantize.quantize_model(model(), data, **options)
 
 
-def test_an_output_of_indices_has_an_agreement():
+def test_an_output_of_indices_has_an_agreement_and_an_accuracy():
     model = parse(
         "g (float[N, 32] x) => (int64[N] y) { z = MatMul (x, w) y = ArgMax <axis = 1, keepdims = 0> (z) }",
         w=normal(0, 32, 10),
     )
     with pytest.raises(quantize.AccuracyError, match=r"the agreement is [3-8]\d\.\d\d%"):
         quantize.quantize_model(model, {"x": normal(1, 200, 32)}, weight_bits=2, min_agreement=0.95)
+    data = {"x": normal(1, 200, 32)}
+    data["labels"] = run_plain(model, data)[0]
+    with pytest.raises(quantize.AccuracyError, match=r"from 100.00% to [3-8]\d\.\d\d%"):
+        quantize.quantize_model(model, data, weight_bits=2, max_drop=0.01)
+
+
+def test_a_gate_on_the_classes_does_not_excuse_another_output():
+    model = parse(
+        """g (float[N, 32] x) => (float[N, 2] logits, float[N, 1] amount) {
+            logits = MatMul (x, w) a = Mul (x, gain) amount = MatMul (a, v)
+        }""",
+        w=normal(0, 32, 2),
+        gain=np.where(np.arange(32) == 3, 500.0, 1.0),
+        v=normal(1, 32, 1) * (np.arange(32) != 3)[:, None],
+    )
+    with pytest.raises(quantize.AccuracyError, match="'amount' is far"):
+        quantize.quantize_model(model, {"x": normal(2, 64, 32)}, calibrator="minmax", min_agreement=0.8)
+
+
+def test_training_keeps_off_the_samples_of_a_gate(given, run):
+    given(classifier(), labelled(128))
+    report = json.loads(run(f"{QUANTIZE} --json --steps 1 --min-agreement 0.8")[1])
+    assert (report["calibration_samples"], report["validation_samples"], report["samples"]) == (64, 64, 64)
+
+
+def test_a_gate_that_a_checkpoint_keeps_from_spending_says_so(given, run):
+    given(classifier(), labelled())
+    assert run(f"{QUANTIZE} --checkpoint run.ckpt --weight-bits 2")[0] == 0
+    status, _, err = run(f"{QUANTIZE} --checkpoint run.ckpt --weight-bits 2 --min-agreement 0.99")
+    assert (status, "remove the checkpoint" in err) == (1, True)
+
+
+def test_measuring_a_candidate_in_another_format_leaves_the_graph_whole():
+    exported = quantize.quantize_model(small_cnn(), images(40), format="qoperator", min_agreement=0.99)
+    assert sqnr_db(run_plain(small_cnn(), images(16))[0], run_plain(exported, images(16))[0]) > 30
+
+
+def test_a_handful_of_samples_gets_a_warning(given, run):
+    given(classifier(), labelled(3))
+    status, out, err = run(QUANTIZE)
+    assert (status, "too few" in err, "which the model was fitted to" in out) == (0, True, True)

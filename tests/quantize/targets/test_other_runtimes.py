@@ -111,7 +111,9 @@ def test_qnn_has_fixed_scales_and_zero_points(bits, sigmoid, tanh):
 
 def test_qnn_has_no_tiny_range():
     model = parse("g (float[N, 4] x) => (float[N, 4] y) { y = MatMul (x, w) }", w=normal(0, 4, 4, scale=1e-6))
-    exported = quantize.quantize_model(model, {"x": normal(1, 8, 4, scale=1e-6)}, target="qnn")
+    exported = quantize.quantize_model(
+        model, {"x": normal(1, 8, 4, scale=1e-6)}, target="qnn", min_agreement=0
+    )
     assert all(
         scale_and_zero_point(node.outputs[0])[0] * 255 >= 1e-4
         for node in nodes_of(exported, "DequantizeLinear")
