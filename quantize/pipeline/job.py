@@ -103,6 +103,8 @@ class Job:
         self.calibration: CalibrationReport | None = None
         # If it is set, calibration spends precision to satisfy it.
         self.accepts: Acceptance | None = None
+        # Whether a gate is measured on these samples, which takes more of them than a summary does.
+        self.holds_out_for_gate = False
         self.has_resumed = False
         self._images, self._progress, self._ranks = images, progress, ranks
         self._backend = CpuBackend(ranks.threads(threads))
@@ -151,8 +153,9 @@ class Job:
     def held_out(self, seed: int) -> list[int]:
         """Return the samples that calibration did not see, or that it will not see if it is still to come."""
         count, report = len(self.samples), self.calibration
-        for_a_gate = self.accepts is not None and self.validation is None
-        return hold_out(count, report.held_out_samples if report else held_out_count(count, for_a_gate), seed)
+        return hold_out(
+            count, report.held_out_samples if report else held_out_count(count, self.holds_out_for_gate), seed
+        )
 
     def _sources(self, seed: int) -> tuple[Source, Source]:
         """Return the samples to calibrate on and those to measure on, which are the same if there are few."""
@@ -201,7 +204,7 @@ class Job:
     def _loop(self, start: _Start, signals: Signals) -> Loop:
         data = self.samples, self.validation
         # A gate is measured on all that calibration held out, so training must not see those either.
-        kept = self.calibration.held_out_samples if self.calibration and self.accepts else 0
+        kept = self.calibration.held_out_samples if self.calibration and self.holds_out_for_gate else 0
         run = Run(self.model, data, start.options, self._backend, self._ranks, start.saved, kept)
         return Loop(run, start.writer, signals, self._ranks, self._progress)
 

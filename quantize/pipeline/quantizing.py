@@ -79,6 +79,8 @@ class Quantization:
         job.open_validation(options.training)
         if options.gate.can_fail:
             job.accepts = self._standing
+        needs_samples = bool(options.gate.min_agreement) or options.gate.needs_labels
+        job.holds_out_for_gate = needs_samples and job.validation is None
         comparing = CompareOptions(options.training.label_output, self._uses_labels(), options.threads)
         samples = job.validation or job.samples
         self._measurement = Measurement(original, samples, [], comparing, options.training.seed, progress)
@@ -88,10 +90,8 @@ class Quantization:
     def run(self, file: ModelFile | None) -> Outcome:
         job, options = self._job, self._options
         training = job.train(options.training, options.calibration)
-        outcome, refusal = (
-            Outcome(None, job.calibration, training, quantizers=count_quantizers(job.model.graph)),
-            None,
-        )
+        outcome = Outcome(None, job.calibration, training, quantizers=count_quantizers(job.model.graph))
+        refusal = None
         try:
             if self._ranks.leads:
                 self._export(outcome, file)
