@@ -14,6 +14,7 @@ from rewrites.collector import collector_paused
 from rewrites.errors import QuantizeError, describe, one_line
 from rewrites.limits import LARGEST_MESSAGE_BYTES, check_limits
 from rewrites.model_reader import read_model
+from rewrites.valid_text import as_text, with_valid_text
 from rewrites.values import values_by_name
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
@@ -88,7 +89,7 @@ def _read(path: Path) -> ir.Model:
         ) from None
     model = _deserialize(proto, f"'{path}'")
     for name, array in weights.items():
-        model.graph.initializers[name].const_value = ir.Tensor(array, name=name)
+        model.graph.initializers[as_text(name)].const_value = ir.Tensor(array, name=as_text(name))
     external = [tensor for tensor in _tensors(model) if isinstance(tensor, ir.ExternalTensor)]
     for tensor in external:
         tensor.base_dir = path.absolute().parent
@@ -103,6 +104,7 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
         raise QuantizeError(
             f"{label} has sparse initializers, which are not supported; export it with dense ones"
         )
+    proto = with_valid_text(proto)
     check_limits(proto)
     try:
         model = ir.serde.deserialize_model(proto)
@@ -136,17 +138,22 @@ def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 
 def _own_tensors(model: ir.Model) -> None:
     """Wrap each tensor anew: renaming or saving a value writes to its tensor, which the source shares."""
+    model_file = next(iter(source_files(model)), None)
     for graph in model.graphs():
         for value in graph.initializers.values():
             if value.const_value is not None:
-                value.const_value = _owned(value.const_value)
+                value.const_value = _owned(value.const_value, model_file)
     for node, attribute in _tensor_attributes(model):
-        node.attributes[attribute.name] = ir.AttrTensor(attribute.name, _owned(attribute.value))
+        node.attributes[attribute.name] = ir.AttrTensor(attribute.name, _owned(attribute.value, model_file))
 
 
-def _owned(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+def _owned(tensor: ir.TensorProtocol, model_file: Path | None) -> ir.TensorProtocol:
     if isinstance(tensor, ir.ExternalTensor):
-        _check_location(tensor)
+        file = _data_file(tensor, model_file)
+        place = file.name, tensor.offset, tensor.length
+        tensor = ir.ExternalTensor(
+            *place, tensor.dtype, shape=tensor.shape, name=tensor.name, base_dir=file.parent
+        )
     try:
         if tensor.dtype == ir.DataType.STRING:
             return ir.StringTensor(tensor.numpy(), name=tensor.name)
@@ -157,13 +164,16 @@ def _owned(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         ) from error
 
 
-def _check_location(tensor: ir.ExternalTensor) -> None:
+def _data_file(tensor: ir.ExternalTensor, model_file: Path | None) -> Path:
+    """The real file. As in onnxruntime, a link may lead to where the model's link does, as in a Hugging Face cache."""
     about = f"the external data '{tensor.location}' of the tensor '{tensor.name}'"
     if not tensor.base_dir:
         raise QuantizeError(f"{about} is not loaded; pass the model's path instead")
     folder = Path(tensor.base_dir).resolve()
-    file = (folder / tensor.location).resolve()
-    if not file.is_relative_to(folder):
+    named = Path(os.path.normpath(folder / tensor.location))
+    file = Path(os.path.realpath(named))
+    allowed = [folder] if model_file is None else [folder, model_file.resolve().parent]
+    if not named.is_relative_to(folder) or not any(map(file.is_relative_to, allowed)):
         raise QuantizeError(
             f"{about} lies outside the model's folder; copy the model and its data to one folder"
         )
@@ -171,6 +181,7 @@ def _check_location(tensor: ir.ExternalTensor) -> None:
         raise QuantizeError(f"{about} is missing; put that file in '{folder}'")
     if (tensor.offset or 0) + tensor.nbytes > file.stat().st_size:
         raise QuantizeError(f"{about} is truncated; export or download the model again")
+    return file
 
 
 def _check_wiring(graph: ir.Graph) -> None:

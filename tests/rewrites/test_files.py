@@ -92,6 +92,46 @@ def test_external_data_must_lie_whole_in_the_models_folder(tmp_path, location, c
         load_model(folder / "model.onnx")
 
 
+def cached_model(folder, location="w.data"):
+    """A model as a Hugging Face cache holds it."""
+    model, snapshot = large_model(), folder / "snapshots" / "main"
+    snapshot.mkdir(parents=True)
+    (folder / "blobs").mkdir()
+    weight = model.graph.initializer[0]
+    for place in ("blobs/b2", "private"):
+        (folder / place).write_bytes(weight.raw_data)
+    onnx.external_data_helper.set_external_data(weight, location)
+    weight.ClearField("raw_data")
+    (folder / "blobs" / "a1").write_bytes(model.SerializeToString())
+    for name, place in {"model.onnx": "blobs/a1", "w.data": "blobs/b2", "escape": "private"}.items():
+        (snapshot / name).symlink_to(f"../../{place}")
+    return snapshot / "model.onnx"
+
+
+def test_a_model_in_a_hugging_face_cache_opens(tmp_path):
+    np.testing.assert_equal(initializers(load_model(cached_model(tmp_path))), initializers(large_model()))
+
+
+@pytest.mark.parametrize("location", ["escape", "../../blobs/b2", "../../private"])
+def test_data_cannot_escape_from_a_cache(tmp_path, location):
+    with pytest.raises(QuantizeError, match="outside"):
+        load_model(cached_model(tmp_path, location))
+
+
+def test_text_that_is_not_utf8_is_escaped_except_in_the_interface(tmp_path):
+    text = "g (float[cafe1, 64] x_in) => (float[cafe1, 64] y) { [cafe2] y = MatMul (x_in, cafe3) }"
+    model = parse(text, cafe3=normal(0, 64, 64))
+    model.producer_name = "cafe4"
+    content, path = model.SerializeToString().replace(b"cafe", b"caf\xe9"), tmp_path / "model.onnx"
+    path.write_bytes(content)
+    mended = as_proto(load_model(path))
+    assert (mended.graph.node[0].name, mended.producer_name) == (r"caf\xe92", r"caf\xe94")
+    np.testing.assert_equal(initializers(mended), {r"caf\xe93": normal(0, 64, 64)})
+    path.write_bytes(content.replace(b"x_in", b"x\xe9in"))
+    with pytest.raises(QuantizeError, match="not UTF-8"):
+        load_model(path)
+
+
 def calling_chain(depth, calls, last="Neg"):
     """Functions that each call the next one `calls` times."""
     functions = ""
