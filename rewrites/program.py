@@ -2,6 +2,9 @@
 
 import contextlib
 import ctypes
+import functools
+import threading
+import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +16,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from rewrites.errors import QuantizeError, one_line
+from rewrites.processes import after_fork, default_threads, new_session
 from rewrites.skeleton import large_initializers, skeleton_of
 from rewrites.values import Array, attribute, is_op, name_of
 
@@ -38,7 +42,7 @@ def explained(failure: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class SessionSettings:
-    """How onnxruntime is set up. `threads` of 0 means one per core.
+    """How onnxruntime is set up. `threads` of 0 means one per core that the process may use.
 
     `in_order` runs nodes in the order of the graph, which then decides how long each tensor lives.
     """
@@ -52,7 +56,7 @@ class SessionSettings:
     def options(self) -> ort.SessionOptions:
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = self.threads
+        options.intra_op_num_threads = self.threads or default_threads()
         # A memory pattern allocates a second block beside the first run's memory, which doubles the peak.
         options.enable_mem_pattern = False
         # Several sessions take turns on the same cores.
@@ -111,7 +115,7 @@ class Program:
     """A session whose initializers or inputs are fed from the variable stores that hold their names.
 
     `updates` maps variables of the first store to the outputs that hold their next values. A run that fails
-    changes none of them.
+    changes none of them. Runs from several threads take turns, and hold the `lock` meanwhile.
     """
 
     def __init__(
@@ -136,22 +140,28 @@ class Program:
         # Left on, this would fuse the Q/DQ pairs of a simulation into kernels that round differently.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         with explained("onnxruntime cannot load the model"):
-            self._session = ort.InferenceSession(
+            self._open = functools.partial(
+                new_session,
                 proto.SerializeToString(),
                 options,
                 list(settings.providers),
                 disabled_optimizers=_harmful_optimizers(model),
             )
+            self._session: ort.InferenceSession | None = self._open()
         self._quiet = ort.RunOptions()
         self._quiet.log_severity_level = _FATAL_ONLY
         self._bindings: dict[tuple[int, ...], ort.IOBinding] = {}
+        self.lock = threading.RLock()
+        _programs.add(self)
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """The outputs that update no variable. Every call must feed the same names."""
-        sides = tuple(store.side for store in self._stores)
-        with explained("onnxruntime cannot run the model"):
+        with self.lock, explained("onnxruntime cannot run the model"):
+            if self._session is None:
+                self._session, self._bindings = self._open(), {}
+            sides = tuple(store.side for store in self._stores)
             if sides not in self._bindings:
-                self._bindings[sides] = self._bind_state()
+                self._bindings[sides] = self._bind_state(self._session)
             binding = self._bindings[sides]
             held = {name: _to_ort(array) for name, array in feeds.items() if name in self._input_names}
             for name, value in held.items():
@@ -162,12 +172,12 @@ class Program:
             self._session.run_with_iobinding(binding, self._quiet)
             results = binding.get_outputs_as_ortvaluevector()
             outputs = {name: _to_numpy(ort.OrtValue(results[i])) for i, name in enumerate(self._outputs)}
-        if self._updates:
-            self._stores[0].side ^= 1
+            if self._updates:
+                self._stores[0].side ^= 1
         return outputs
 
-    def _bind_state(self) -> ort.IOBinding:
-        binding = self._session.io_binding()
+    def _bind_state(self, session: ort.InferenceSession) -> ort.IOBinding:
+        binding = session.io_binding()
         for arrays in (self._weights, *(store.current for store in self._stores)):
             for name in arrays.keys() & self._input_names:
                 binding.bind_ortvalue_input(name, _to_ort(arrays[name]))
@@ -177,6 +187,16 @@ class Program:
             store = self._stores[0]
             binding.bind_ortvalue_output(output, _to_ort(store.sides[store.side ^ 1][variable]))
         return binding
+
+
+def _leave_the_parents_sessions() -> None:
+    """A forked child has neither the threads of these sessions nor any thread that held a lock."""
+    for program in _programs:
+        program._session, program.lock = None, threading.RLock()
+
+
+_programs: weakref.WeakSet[Program] = weakref.WeakSet()
+after_fork(_leave_the_parents_sessions)
 
 
 def _harmful_optimizers(model: ir.Model) -> list[str]:

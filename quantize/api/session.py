@@ -14,16 +14,17 @@ from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.state import State
 from rewrites.errors import QuantizeError, suggest
 from rewrites.loading import ModelSource
-from rewrites.program import CPU_PROVIDERS, Provider, VariableStore
+from rewrites.program import CPU_PROVIDERS, Program, Provider, VariableStore
 from rewrites.values import Array, array_of, assign, name_of, required_inputs
 
 
 class _Variables(MutableMapping[str, Array]):
-    def __init__(self, store: VariableStore) -> None:
-        self._store = store
+    def __init__(self, store: VariableStore, program: Program) -> None:
+        self._store, self._program = store, program
 
     def __getitem__(self, name: str) -> Array:
-        return self._store.current[name].copy()
+        with self._program.lock:
+            return self._store.current[name].copy()
 
     def __setitem__(self, name: str, value: npt.ArrayLike) -> None:
         if name not in self._store.current:
@@ -31,7 +32,8 @@ class _Variables(MutableMapping[str, Array]):
         array, shape = np.asarray(value), self._store.current[name].shape
         if array.shape not in (shape, ()):
             raise QuantizeError(f"the variable '{name}' has the shape {list(shape)}, not {list(array.shape)}")
-        self._store.set(name, array)
+        with self._program.lock:
+            self._store.set(name, array)
 
     def __delitem__(self, name: str) -> NoReturn:
         raise TypeError("variables cannot be removed")
@@ -48,6 +50,8 @@ class _Variables(MutableMapping[str, Array]):
 
 class Session:
     """An onnxruntime session on a copy of the model, whose state carries over from run to run.
+
+    Threads may share it: their runs take turns.
 
     Args:
         model: A path, an `onnx.ModelProto` or an `onnx_ir.Model`.
@@ -77,7 +81,7 @@ class Session:
         self._program = backend.open(self._model, [store], record.updates)
         self._inputs = {name_of(value): value for value in graph.inputs if value.name not in store.current}
         self._required = [name_of(value) for value in required_inputs(graph)]
-        self.variables: MutableMapping[str, Array] = _Variables(store)
+        self.variables: MutableMapping[str, Array] = _Variables(store, self._program)
 
     def run(self, feeds: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
         """The model's outputs by name. A run that fails leaves the variables as they were."""
@@ -97,7 +101,9 @@ class Session:
     def to_model(self) -> ir.Model:
         """A copy of the model that holds the current variables."""
         model = load(self._model)
-        for name, array in self.variables.items():
+        with self._program.lock:
+            state = dict(self.variables)
+        for name, array in state.items():
             assign(model.graph.initializers[name], array)
         return model
 

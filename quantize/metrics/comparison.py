@@ -19,6 +19,7 @@ from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.progress import Progress
 from rewrites.editing import keep_outputs
 from rewrites.errors import QuantizeError
+from rewrites.processes import new_session
 from rewrites.program import CPU_PROVIDERS, SessionSettings, explained
 from rewrites.values import Array, name_of, required_inputs
 
@@ -63,7 +64,7 @@ def default_session(path: Path, threads: int) -> ort.InferenceSession:
 
 def open_session(path: Path, options: ort.SessionOptions) -> ort.InferenceSession:
     with explained(f"onnxruntime cannot load '{path.name}'"):
-        return ort.InferenceSession(path, options, list(CPU_PROVIDERS))
+        return new_session(path, options, list(CPU_PROVIDERS))
 
 
 def run_session(session: ort.InferenceSession, names: Iterable[str], batch: Batch) -> dict[str, Array]:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,12 +41,9 @@ class _Kernel:
         graph = ir.Graph(inputs, node.outputs, nodes=[node], opset_imports={"": _OPSET}, name=op_type)
         self._outputs = [name_of(value) for value in graph.outputs]
         self._program = CpuBackend(threads).open(ir.Model(graph, ir_version=10))
-        # A program has one set of bindings.
-        self._lock = threading.Lock()
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        with self._lock:
-            results = self._program.run(dict(zip(self._names, arrays, strict=True)))
+        results = self._program.run(dict(zip(self._names, arrays, strict=True)))
         return [results[name] for name in self._outputs]
 
 
