@@ -10,10 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from quantize.data import Data, ImageOptions, Samples, open_samples
+from quantize.data import Data, ImageOptions, Samples
 from quantize.data.image_options import Preprocess, Resize
 from quantize.diagnosis.advice import advise
 from quantize.diagnosis.examining import ExamineOptions, examine
+from quantize.graph.feeding import samples_for
 from quantize.graph.files import finished, open_model
 from quantize.metrics.comparison import CompareOptions, compare_models, default_session
 from quantize.metrics.latency import time_in_turns
@@ -28,7 +29,6 @@ from rewrites.errors import QuantizeError
 from rewrites.loading import ModelSource, source_files
 from rewrites.options import Flag, check_count, check_share, options_among
 from rewrites.saving import bytes_of, replacing, save_model
-from rewrites.values import required_inputs
 
 _TIMED_BATCH_SIZE = 8
 _flag = partial(Flag, "report")
@@ -136,7 +136,7 @@ def _compare_outputs(
     destinations.writes("output", options.html, "--html", suffix=".html")
     destinations.check()
     sizes = bytes_of(source_files(model)), bytes_of(files)
-    samples = open_samples(data, required_inputs(model.graph), images)
+    samples = samples_for(model, data, images, options.threads)
     labels_ignored = contradiction(model, samples, options.label_output, Backend(options.threads))
     comparing = CompareOptions(options.label_output, labels_ignored is None, options.threads)
     session, indices = default_session(export, options.threads), list(range(len(samples)))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from quantize.data import Data, ImageOptions, open_samples
+from quantize.data import Data, ImageOptions, open_more
 from quantize.data.image_options import Preprocess, Resize
 from quantize.data.python_objects import is_array
 from quantize.graph.files import finished, open_model
@@ -15,7 +15,6 @@ from quantize.training.options import StepResult, TrainOptions
 from quantize.training.run import write_state
 from rewrites.errors import QuantizeError
 from rewrites.loading import ModelSource
-from rewrites.values import required_inputs
 
 
 class Trainer:
@@ -47,7 +46,7 @@ class Trainer:
             images = ImageOptions(mean, std, bgr, resize, preprocess)
             job = Job(open_model(graph), data, images, threads, ranks=self._ranks)
             self._loop = job.start_training(options)
-        self._run = self._loop.run
+        self._run, self._samples = self._loop.run, job.samples
 
     @property
     def steps_taken(self) -> int:
@@ -78,8 +77,7 @@ class Trainer:
         if isinstance(batch, tuple | list) and batch and is_array(batch[-1]):
             batch = [batch]
         with self._ranks.together():
-            inputs = required_inputs(self._run.model.graph)
-            return self._loop.step(None if batch is None else open_samples(batch, inputs))
+            return self._loop.step(None if batch is None else open_more(batch, self._samples))
 
     def validate(self) -> float:
         """The current state's loss on the held-out samples. It changes nothing, not even the best state."""

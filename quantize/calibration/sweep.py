@@ -13,8 +13,9 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.calibration.source import Source
+from quantize.data.conversion import stored_type
 from rewrites.topology import reads
-from rewrites.values import Array, name_of, required_inputs
+from rewrites.values import Array, find_values, name_of
 
 
 class Sweep:
@@ -28,7 +29,7 @@ class Sweep:
         for node in model.graph:
             for value in reads(node):
                 self._awaited.setdefault(value, set()).add(node)
-        inputs = required_inputs(model.graph)
+        inputs = find_values(model.graph, source.samples.signature.names)
         self._batches = self._store(inputs, (batch.inputs for batch in source.batches()))
 
     def arrays(self, value: ir.Value) -> Iterator[Array]:
@@ -40,7 +41,8 @@ class Sweep:
     def _read(self, value: ir.Value) -> Iterator[Array]:
         with self._stored[value].open("rb") as file:
             for _ in range(self._batches):
-                yield np.load(file)
+                array = np.load(file)
+                yield array.view(stored_type(array.dtype))
 
     def _store(self, values: list[ir.Value], batches: Iterable[dict[str, Array]]) -> int:
         paths, count = {value: next(self._paths) for value in values}, 0
@@ -64,7 +66,7 @@ class Sweep:
                 self._awaited[value].discard(node)
         made = [value for node in nodes if _makes_tensors(node) for value in node.outputs]
         outputs = [v for v in made if v not in self._stored and (v is target or self._awaited.get(v))]
-        weights = [value for value in operands if value.is_initializer()]
+        weights = [value for value in operands if value.is_initializer() and value not in self._stored]
         imports = dict(self._model.opset_imports)
         view = ir.GraphView(
             inputs, outputs, nodes=nodes, initializers=weights, opset_imports=imports, name="segment"

@@ -2,7 +2,7 @@
 
 from quantize.data.image_options import ImageOptions, Preprocess, Resize
 from quantize.data.samples import Batch, Samples
-from quantize.data.sources import Data, open_samples
+from quantize.data.sources import Data, open_more, open_samples
 from quantize.data.variation import require_variation
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Preprocess",
     "Resize",
     "Samples",
+    "open_more",
     "open_samples",
     "require_variation",
 ]

@@ -9,6 +9,8 @@ from quantize.data.rows import Rows, chunks
 from rewrites.errors import QuantizeError
 from rewrites.values import Array
 
+_ONLY_IN_MASKS = ", as only a mask that reaches no layer and no quantizer may hold it"
+
 
 def is_floating(dtype: np.dtype[Any]) -> bool:
     return bool(dtype.kind == "f" or dtype == ml_dtypes.bfloat16)
@@ -16,6 +18,12 @@ def is_floating(dtype: np.dtype[Any]) -> bool:
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biu" or is_floating(dtype)
+
+
+def stored_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """NumPy's files have no name for bfloat16, and call it two bytes of no type."""
+    is_untyped = dtype.type is np.void and dtype.names is None
+    return np.dtype(ml_dtypes.bfloat16) if is_untyped and dtype.itemsize == 2 else dtype
 
 
 def require_numbers(dtype: np.dtype[Any], what: str) -> None:
@@ -36,7 +44,7 @@ def lost_in_conversion(values: Array, dtype: np.dtype[Any]) -> Array:
         converted = values.astype(dtype)
         if not is_floating(dtype):
             return np.asarray(converted != values)
-        overflowed: Array = ~np.isfinite(converted)
+        overflowed: Array = ~np.isfinite(converted) & np.isfinite(values)
         return (
             overflowed
             if is_floating(values.dtype)
@@ -44,17 +52,23 @@ def lost_in_conversion(values: Array, dtype: np.dtype[Any]) -> Array:
         )
 
 
-def check_values(rows: Rows, dtype: np.dtype[Any], what: str) -> None:
-    """Refuse NaN, infinity and whatever `dtype` cannot hold."""
+def check_values(rows: Rows, dtype: np.dtype[Any], what: str, is_mask: bool = False) -> None:
+    """Refuse NaN, infinity and whatever `dtype` cannot hold. A mask may hold -inf."""
     if rows.dtype == dtype and not is_floating(dtype):
+        rows.take(
+            np.arange(0)
+        )  # A compressed array is unpacked, and shows any damage, before the work starts.
         return
     for start, values in chunks(rows):
-        if is_floating(values.dtype) and not (finite := np.isfinite(values)).all():
-            row, value = _first(values, ~finite)
-            raise QuantizeError(
-                f"{what} holds {'NaN' if np.isnan(value) else value} in sample {start + row}; "
-                "remove or repair that sample"
-            )
+        if is_floating(values.dtype) and not (usable := np.isfinite(values)).all():
+            if is_mask:
+                usable |= values == -np.inf
+            if not usable.all():
+                row, value = _first(values, ~usable)
+                raise QuantizeError(
+                    f"{what} holds {'NaN' if np.isnan(value) else value} in sample {start + row}; "
+                    f"remove or repair that sample{_ONLY_IN_MASKS if value == -np.inf else ''}"
+                )
         if values.dtype != dtype and (lost := lost_in_conversion(values, dtype)).any():
             row, value = _first(values, lost)
             raise QuantizeError(

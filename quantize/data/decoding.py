@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -47,7 +48,11 @@ def _opened(files: ImageSource, name: str) -> Iterator["ImageFile.ImageFile"]:
     from PIL import Image, UnidentifiedImageError
 
     try:
-        with Image.open(files.read(name), formats=FORMATS) as stored:
+        # Pillow warns of damaged metadata, in lines that name no file.
+        with (
+            warnings.catch_warnings(action="ignore", category=UserWarning),
+            Image.open(files.read(name), formats=FORMATS) as stored,
+        ):
             yield stored
     except (*ZIP_ERRORS, SyntaxError, Image.DecompressionBombError) as error:
         cause = "it is in no known format" if isinstance(error, UnidentifiedImageError) else one_line(error)
@@ -58,11 +63,21 @@ def _opened(files: ImageSource, name: str) -> Iterator["ImageFile.ImageFile"]:
 
 def _upright(image: "Image.Image") -> "Image.Image":
     """ImageOps.exif_transpose also rewrites the other EXIF tags, and fails where one of them is malformed."""
-    from PIL import ExifTags, Image
+    from PIL import Image
 
     image.load()  # A TIFF turns itself as it loads.
-    turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    turn = TURNS.get(_orientation(image))
     return image if turn is None else image.transpose(Image.Transpose[turn])
+
+
+def _orientation(image: "Image.Image") -> int:
+    """Pillow raises errors of many kinds for broken EXIF. The pixels are then taken as they are stored."""
+    from PIL import ExifTags
+
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:
+        return 1
 
 
 def _eight_bits(image: "Image.Image") -> "Image.Image":

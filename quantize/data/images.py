@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -28,13 +29,26 @@ def image_table(files: ImageSource, signature: Signature, options: ImageOptions)
     spec = signature.only_input(f"the images in {files.source}", "give an .npz file with an array for each")
     if importlib.util.find_spec("PIL") is None:
         raise QuantizeError("reading images needs Pillow; run pip install 'onnx-qat[images]'")
+    # Images show how they are read, whatever other data for this model has shown.
+    signature = replace(Signature.of(signature.inputs, signature.unfed), is_settled=True)
+    if _takes_one_picture(spec, options):
+        signature, spec = signature.in_whole_runs(), replace(spec, dims=(1, *(spec.dims or ())))
     rows: Rows
     if options.preprocess is None:
         rows = ImageRows(files, spec, options)
     else:
         rows = PreprocessedRows(files, spec, options.preprocess, _channels_or_three(spec))
     labels = None if files.labels is None else MemoryRows(files.labels)
-    return Table(files.source, {spec.name: rows}, labels, files.class_folders)
+    return Table(files.source, signature, {spec.name: rows}, labels, files.class_folders)
+
+
+def _takes_one_picture(spec: Input, options: ImageOptions) -> bool:
+    """Whether the input is CHW or HWC. A function of the user's may also make [N, points, 3] of an image."""
+    if spec.dims is None or len(spec.dims) != 3:
+        return False
+    if options.preprocess is not None:
+        return spec.dims[0] == 3 or (spec.dims[2] == 3 and spec.fixed_rows not in (None, 1))
+    return spec.dims[0] in (1, 3) or spec.dims[2] in (1, 3)
 
 
 class ImageRows:
@@ -102,7 +116,7 @@ def _layout(spec: Input) -> tuple[bool, int, int, int]:
             side = next((dim for dim in (height, width) if isinstance(dim, int)), FREE_SIZE)
             return channels_first, _fixed_or(channels, 3), _fixed_or(height, side), _fixed_or(width, side)
     raise QuantizeError(
-        f"the model's input '{spec.name}' takes {show(dims)}, not NCHW or NHWC with 1 or 3 channels; "
+        f"the model's input '{spec.name}' takes {show(dims)}, not NCHW, NHWC, CHW or HWC with 1 or 3 channels; "
         "prepare the images yourself and give them as an .npz file, or pass preprocess"
     )
 

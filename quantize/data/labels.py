@@ -1,7 +1,8 @@
 """Telling class indices from soft targets, once for the whole data set."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from quantize.data.rows import Rows, chunks
 from quantize.data.tables import Table
 from rewrites.errors import QuantizeError
 from rewrites.values import Array
+
+logger = logging.getLogger("onnx_qat")
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,20 @@ class LabelFormat:
         if self.index_range is None:
             return np.ascontiguousarray(labels, np.float32)
         return np.ascontiguousarray(labels.reshape(-1) if self.one_per_sample else labels, np.int64)
+
+
+def without_stray_guesses(tables: list[Table]) -> list[Table]:
+    """Leave out guessed labels that cannot be used, and say so. Their keys may mean something else."""
+    reason = next((table.unread_labels for table in tables if table.unread_labels), None)
+    if guess := next((table.guessed_key for table in tables if table.guessed_key), None):
+        try:
+            label_format(tables)
+        except QuantizeError as error:
+            reason = reason or f"by the key '{guess}', {error}"
+    if reason is None:
+        return tables
+    logger.warning("labels are not read: %s", reason)
+    return [replace(table, labels=None, guessed_key=None) if table.guessed_key else table for table in tables]
 
 
 def label_format(tables: Sequence[Table]) -> LabelFormat | None:

@@ -9,18 +9,21 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from quantize.data.conversion import require_numbers
+from quantize.data.conversion import require_numbers, stored_type
+from quantize.data.keys import Arrays, looks_like_labels, matched
 from quantize.data.rows import CHUNK_BYTES, FileRows, MemoryRows, Rows
 from quantize.data.scratch import Scratch
 from quantize.data.signature import LABELS, Signature
-from quantize.data.tables import Table, checked_table
 from rewrites.errors import QuantizeError, one_line
+from rewrites.values import Array
 
 NUMPY_SUFFIXES = (".npy", ".npz")
 # zipfile raises RuntimeError for an encrypted member and for an unknown compression method.
@@ -28,22 +31,24 @@ ZIP_ERRORS = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, z
 TILE = 1024  # Elements along each side of the pieces in which a Fortran-ordered file is transposed.
 
 
-def numpy_tables(files: Sequence[Path], signature: Signature, scratch: Scratch) -> list[Table]:
-    """A table for each file, or one for all where .npy files are named after the inputs and the labels."""
-    by_stem = {file.stem: file for file in files if file.suffix.lower() == ".npy"}
-    named = LABELS in by_stem or (len(signature.inputs) > 1 and by_stem.keys() & signature.names)
-    if named and len(by_stem) == len(files) > 1:
-        source = f"'{files[0].parent}'"
-        return [checked_table(by_stem, lambda key: _npy_rows(by_stem[key], scratch), signature, source)]
-    return [
-        (_npy_table if file.suffix.lower() == ".npy" else _npz_table)(file, signature, scratch)
-        for file in files
-    ]
+def is_one_set(files: Sequence[Path], signature: Signature) -> bool:
+    """Whether these are .npy files that are named after the inputs and the labels."""
+    stems = {file.stem for file in files if file.suffix.lower() == ".npy"}
+    has_labels = LABELS in stems or (len(files) == 2 and any(map(looks_like_labels, stems)))
+    has_inputs = len(signature.accepted_names) > 1 and not stems.isdisjoint(signature.names)
+    return (has_labels or has_inputs) and len(stems) == len(files) > 1
 
 
-def _npy_table(path: Path, signature: Signature, scratch: Scratch) -> Table:
+def set_arrays(files: Sequence[Path], signature: Signature, scratch: Scratch) -> Arrays:
+    by_stem = {file.stem: file for file in files}
+    return matched(by_stem, lambda key: _npy_rows(by_stem[key], scratch), signature, f"'{files[0].parent}'")
+
+
+def file_arrays(path: Path, signature: Signature, scratch: Scratch) -> Arrays:
+    if path.suffix.lower() != ".npy":
+        return _npz_arrays(path, signature, scratch)
     spec = signature.only_input(f"'{path}'", "give an .npz file with an array for each")
-    return checked_table([spec.name], lambda _: _npy_rows(path, scratch), signature, f"'{path}'")
+    return matched([spec.name], lambda _: _npy_rows(path, scratch), signature, f"'{path}'")
 
 
 def _npy_rows(path: Path, scratch: Scratch) -> Rows:
@@ -51,7 +56,7 @@ def _npy_rows(path: Path, scratch: Scratch) -> Rows:
         return _locate(path, 0, path.stat().st_size, scratch, f"'{path}'")
 
 
-def _npz_table(path: Path, signature: Signature, scratch: Scratch) -> Table:
+def _npz_arrays(path: Path, signature: Signature, scratch: Scratch) -> Arrays:
     with _reading(path), zipfile.ZipFile(path) as archive:
         members = {
             m.filename.removesuffix(".npy"): m for m in archive.infolist() if m.filename.endswith(".npy")
@@ -63,11 +68,34 @@ def _npz_table(path: Path, signature: Signature, scratch: Scratch) -> Table:
                 for _ in _pieces(path, archive, member):  # Reading to the end verifies the checksum.
                     pass
                 return _locate(path, _data_offset(path, member), member.file_size, scratch, what)
-            unpacked = scratch.new_file()
-            scratch.write(unpacked, _pieces(path, archive, member))
-            return _locate(unpacked, 0, unpacked.stat().st_size, scratch, what)
+            with _reading(path), archive.open(member) as file:
+                shape, _, dtype = _read_header(file)
+            packed = _PackedRows(path, member, scratch, what, shape, dtype)
+            return packed if shape else packed.unpacked
 
-        return checked_table(members, load, signature, f"'{path}'")
+        return matched(members, load, signature, f"'{path}'")
+
+
+@dataclass
+class _PackedRows:
+    """A compressed member. It is unpacked when its values are first read, which is after its shape was checked."""
+
+    path: Path
+    member: zipfile.ZipInfo
+    scratch: Scratch
+    what: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @cached_property
+    def unpacked(self) -> Rows:
+        with _reading(self.path), zipfile.ZipFile(self.path) as archive:
+            copy = self.scratch.new_file()
+            self.scratch.write(copy, _pieces(self.path, archive, self.member))
+            return _locate(copy, 0, copy.stat().st_size, self.scratch, self.what)
+
+    def take(self, rows: Array) -> Array:
+        return self.unpacked.take(rows)
 
 
 @contextmanager
@@ -107,8 +135,6 @@ def _locate(path: Path, start: int, length: int, scratch: Scratch, what: str) ->
         require_numbers(dtype, what)
         offset = file.tell()
         needed, present = math.prod(shape) * dtype.itemsize, start + length - offset
-        if min(shape, default=0) < 0:
-            raise ValueError(f"its shape is {shape}")
         if present < needed:
             raise EOFError(f"it has {present} of {needed} bytes")
         if not shape:
@@ -124,7 +150,11 @@ def _locate(path: Path, start: int, length: int, scratch: Scratch, what: str) ->
 def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     major, _ = np.lib.format.read_magic(file)
     # Version 3 differs from 2 only in the encoding of field names, and arrays with fields are refused.
-    return (np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0)(file)
+    read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+    shape, fortran_order, dtype = read(file)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"its shape is {shape}")
+    return shape, fortran_order, stored_type(dtype)
 
 
 def _samples_first(file: io.BufferedReader, stored: FileRows) -> Iterator[tuple[int, bytes]]:

@@ -7,9 +7,9 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from quantize.data.python_objects import memory_table
+from quantize.data.keys import Arrays
+from quantize.data.python_objects import memory_arrays
 from quantize.data.signature import Signature
-from quantize.data.tables import Table
 from rewrites.errors import QuantizeError, one_line
 from rewrites.values import Array
 
@@ -18,11 +18,11 @@ def is_input_file(path: Path) -> bool:
     return re.fullmatch(r"input_\d+\.pb", path.name) is not None
 
 
-def tensor_table(folder: Path, files: Sequence[Path], signature: Signature) -> Table:
+def tensor_arrays(folder: Path, files: Sequence[Path], signature: Signature) -> Arrays:
     """A tensor that is named after an input feeds it. The others feed the remaining inputs in order."""
     arrays, unnamed = {}, []
     for name, array in map(_load, files):
-        if name in signature.names and name not in arrays:
+        if name in signature.accepted_names and name not in arrays:
             arrays[name] = array
         else:
             unnamed.append(array)
@@ -32,7 +32,7 @@ def tensor_table(folder: Path, files: Sequence[Path], signature: Signature) -> T
             f"'{folder}' has {len(files)} input_N.pb files; give one for each of the model's inputs "
             f"({', '.join(signature.names)})"
         )
-    return memory_table(arrays | dict(zip(unfed, unnamed, strict=False)), signature, f"'{folder}'")
+    return memory_arrays(arrays | dict(zip(unfed, unnamed, strict=False)), signature, f"'{folder}'")
 
 
 def _load(path: Path) -> tuple[str, Array]:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from quantize.data.conversion import stored_type
+from quantize.data.keys import Arrays, matched
 from quantize.data.rows import MemoryRows
 from quantize.data.signature import LABELS, Signature
-from quantize.data.tables import Table, checked_table
 from rewrites.errors import QuantizeError, one_line
 from rewrites.values import Array
 
@@ -16,7 +17,7 @@ def is_array(value: object) -> bool:
     return hasattr(value, "__array__") or hasattr(value, "numpy")
 
 
-def memory_table(batch: object, signature: Signature, source: str) -> Table:
+def memory_arrays(batch: object, signature: Signature, source: str) -> Arrays:
     """A view of the user's arrays, which are not copied."""
     arrays = _by_name(batch, signature, source)
 
@@ -29,7 +30,7 @@ def memory_table(batch: object, signature: Signature, source: str) -> Table:
                 "give an array of numbers, with samples of unlike shapes in separate batches"
             ) from error
 
-    return checked_table(arrays.keys(), load, signature, source)
+    return matched(arrays.keys(), load, signature, source)
 
 
 def _by_name(batch: object, signature: Signature, source: str) -> Mapping[str, Any]:
@@ -58,4 +59,6 @@ def as_array(value: Any) -> Array:
         value = value.detach().cpu()
         if "bfloat16" in str(value.dtype):  # It has no NumPy counterpart.
             value = value.float()
-    return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
+    array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
+    dtype = stored_type(array.dtype)
+    return array if dtype is array.dtype else array.view(dtype)

@@ -79,6 +79,25 @@ class FileRows:
             ) from error
 
 
+@dataclass(frozen=True, slots=True)
+class OneRow:
+    """All of another array, as a single row."""
+
+    rows: Rows
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1, *self.rows.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.rows.dtype
+
+    def take(self, rows: Array) -> Array:
+        taken: Array = whole(self.rows)[None][rows]
+        return taken
+
+
 def whole(rows: Rows) -> Array:
     """All of a small array."""
     return rows.array if isinstance(rows, MemoryRows) else rows.take(np.arange(rows.shape[0]))

@@ -11,7 +11,6 @@ import numpy as np
 
 from quantize.data.labels import label_format
 from quantize.data.scratch import Scratch
-from quantize.data.signature import Signature
 from quantize.data.tables import Table
 from rewrites.errors import QuantizeError
 from rewrites.values import Array
@@ -25,6 +24,16 @@ class Batch:
     labels: Array | None  # int64 class indices or float32 targets, with as many rows as the inputs.
     count: int  # Real samples. Any further rows repeat them, to fill a fixed batch size.
     places: tuple[Place, ...] = ()  # Which sample each row is.
+    shared: frozenset[str] = frozenset()  # The inputs that have no row for each sample.
+
+    @property
+    def real_rows(self) -> slice:
+        """The rows of a result that are no repeats. Those of a whole run may be many, such as one for each node."""
+        return slice(self.count if self.count < len(self.places) else None)
+
+    def reordered(self, order: Array) -> dict[str, Array]:
+        """The inputs for these rows."""
+        return {name: x if name in self.shared else x[order] for name, x in self.inputs.items()}
 
 
 class Order:
@@ -51,22 +60,24 @@ class Order:
 class Samples:
     """Checked data for one model, from `open_samples`."""
 
-    def __init__(
-        self, tables: Sequence[Table], signature: Signature, scratch: Scratch, order: Order | None = None
-    ) -> None:
+    def __init__(self, tables: Sequence[Table], scratch: Scratch, order: Order | None = None) -> None:
         if order is None:
             order = Order()
             for number, table in enumerate(tables):
                 order.append(number, 0, len(table))
-        self.tables, self._signature, self._order = tables, signature, order
+        self.tables, self.signature, self._order = tables, tables[0].signature, order
         self._scratch = scratch  # Its files live as long as this reference.
         self._shapes = [table.shapes for table in tables]
-        self._unbatched = [spec.name for spec in signature.inputs if not spec.batched]
+        self._shared = frozenset(spec.name for spec in self.signature.inputs if not spec.batched)
+        # Whole runs never share a batch, so they need not agree on anything.
+        self._must_agree = [] if self.signature.whole_runs else sorted(self._shared)
         self._labels = label_format(tables)
         self.labelled = self._labels is not None
         self.label_range = self._labels.index_range if self._labels else None
         # If the labels are the numbers of folders, these are the folders' names.
         self.class_folders = tables[0].class_folders
+        # If the labels' key only looks like one, this is it.
+        self.guessed_key = tables[0].guessed_key
 
     def __len__(self) -> int:
         return self._order.count
@@ -74,7 +85,7 @@ class Samples:
     @cached_property
     def uniform(self) -> bool:
         """Whether any samples can share a batch: they have one shape, and agree on every scalar input."""
-        if not self._unbatched:
+        if not self._must_agree:
             return len(set(self._shapes)) == 1
         kinds = (self._kind(self._order.place(index)) for index in range(len(self)))
         first = next(kinds)
@@ -88,7 +99,7 @@ class Samples:
         """Exactly these samples, `size` to a batch unless the model fixes that, and in order if `uniform`."""
         if size < 1:
             raise QuantizeError(f"the batch size is {size}; it must be at least 1")
-        size = self._signature.batch_size or size
+        size = self.signature.batch_size or size
         waiting: dict[Hashable, list[Place]] = {}
         for index in indices:
             place = self._order.place(int(index))
@@ -102,25 +113,27 @@ class Samples:
     def _kind(self, place: Place) -> Hashable:
         """What the samples of a batch must have in common."""
         number, row = place
-        values = (self.tables[number].inputs[name].take(np.array([row])) for name in self._unbatched)
+        values = (self.tables[number].inputs[name].take(np.array([row])) for name in self._must_agree)
         return self._shapes[number], *(tuple(value.ravel().tolist()) for value in values)
 
     def _read(self, places: list[Place]) -> Batch:
-        padded = [places[i % len(places)] for i in range(self._signature.batch_size or len(places))]
+        padded = [places[i % len(places)] for i in range(self.signature.batch_size or len(places))]
         runs = [
             (self.tables[number], np.array([row for _, row in run]))
             for number, run in groupby(padded, key=lambda place: place[0])
         ]
         inputs = {}
-        for spec in self._signature.inputs:
+        for spec in self.signature.inputs:
             parts = [
                 np.ascontiguousarray(table.inputs[spec.name].take(rows), spec.dtype) for table, rows in runs
             ]
             inputs[spec.name] = _join(parts) if spec.batched else parts[0][0, ...]
-        if self._labels is None:
-            return Batch(inputs, None, len(places), tuple(padded))
-        labels = [self._labels.convert(table.labels.take(rows)) for table, rows in runs if table.labels]
-        return Batch(inputs, _join(labels), len(places), tuple(padded))
+        labels = None
+        if form := self._labels:
+            labels = _join([form.convert(table.labels.take(rows)) for table, rows in runs if table.labels])
+            if self.signature.whole_runs and not form.one_per_sample:
+                labels = labels[0]
+        return Batch(inputs, labels, len(places), tuple(padded), self._shared)
 
 
 def _join(parts: list[Array]) -> Array:

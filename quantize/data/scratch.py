@@ -1,5 +1,6 @@
 """Temporary files that go away with the samples that need them."""
 
+import os
 import shutil
 import tempfile
 import weakref
@@ -48,9 +49,15 @@ class Scratch:
 
     def _make_folder(self) -> Path:
         self._folder = Path(tempfile.mkdtemp(prefix="onnx-qat-data-"))
-        self._remove = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self._remove = weakref.finalize(self, _remove, self._folder, os.getpid())
         self._room = shutil.disk_usage(self._folder).free * SHARE_OF_FREE_SPACE
         return self._folder
+
+
+def _remove(folder: Path, owner: int) -> None:
+    """A forked child inherits the finalizer, but the folder remains its parent's."""
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _cannot_write(error: OSError) -> QuantizeError:

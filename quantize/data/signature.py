@@ -1,15 +1,14 @@
 """What the model asks of its data: names, types, shapes and the batch size."""
 
-import difflib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
 
 from quantize.data.conversion import is_numeric
-from rewrites.errors import QuantizeError, suggest
+from rewrites.errors import QuantizeError
 from rewrites.values import name_of
 
 LABELS = "labels"
@@ -22,7 +21,24 @@ class Input:
     name: str
     dtype: np.dtype[Any]
     dims: Dims | None
-    batched: bool  # If not, as with a scalar, one value serves a whole batch.
+    is_mask: bool = False  # Whether -inf does no harm in it.
+    batched: bool = True  # If not, as with a scalar, one value serves a whole batch.
+
+    @property
+    def fixed_rows(self) -> int | None:
+        return self.dims[0] if self.dims and isinstance(self.dims[0], int) else None
+
+    @property
+    def first_axis_name(self) -> str | None:
+        return self.dims[0] if self.dims and isinstance(self.dims[0], str) and self.dims[0] != "?" else None
+
+    def is_stack(self, shape: tuple[int, ...]) -> bool:
+        """Whether each row of such an array is a whole value of this input."""
+        return self.dims is not None and len(shape) > 0 and fits(shape[1:], self.dims)
+
+    def is_shared(self, rows: int) -> bool:
+        """Whether an array of so many rows is one value for all samples."""
+        return rows == 1 and (not self.batched or self.fixed_rows == 1)
 
     def check_shape(self, shape: tuple[int, ...], what: str) -> None:
         """Refuse an array that is not a run of samples for this input."""
@@ -41,10 +57,38 @@ class Input:
 class Signature:
     inputs: tuple[Input, ...]
     batch_size: int | None  # Where the model fixes it.
+    unfed: tuple[Input, ...] = ()  # Inputs that keep their defaults.
+    whole_runs: bool = False  # Whether a sample is a whole run, so that no input has a row for it.
+    is_settled: bool = False  # Whether data has shown how it is to be read.
+
+    @classmethod
+    def of(cls, inputs: Sequence[Input], unfed: Sequence[Input] = ()) -> Self:
+        """What the declared shapes suggest."""
+        with_axes = [spec.dims for spec in inputs if spec.dims]
+        batch = next((dims[0] for dims in with_axes if len(dims) > 1), with_axes[0][0] if with_axes else "?")
+        if isinstance(batch, str) and any(_forces_single_samples(dims, batch) for dims in with_axes):
+            batch = 1
+        inputs = tuple(replace(spec, batched=_is_batched(spec.dims, batch)) for spec in inputs)
+        if not any(spec.batched for spec in inputs):
+            batch = 1
+        return cls(inputs, batch if isinstance(batch, int) else None, tuple(unfed))
 
     @property
     def names(self) -> list[str]:
         return [spec.name for spec in self.inputs]
+
+    @property
+    def accepted_names(self) -> list[str]:
+        return [spec.name for spec in (*self.inputs, *self.unfed)]
+
+    def fed(self, names: Collection[str]) -> Self:
+        """With those of the inputs that have a default for which the data has arrays."""
+        given = [spec for spec in self.unfed if spec.name in names]
+        return self.of([*self.inputs, *given], [spec for spec in self.unfed if spec.name not in names])
+
+    def in_whole_runs(self) -> Self:
+        inputs = tuple(replace(spec, batched=False) for spec in self.inputs)
+        return replace(self, inputs=inputs, batch_size=1, whole_runs=True)
 
     def only_input(self, source: str, remedy: str) -> Input:
         if len(self.inputs) > 1:
@@ -52,34 +96,15 @@ class Signature:
             raise QuantizeError(f"{source} can feed one input only, but the model has {names}; {remedy}")
         return self.inputs[0]
 
-    def match(self, keys: Collection[str], source: str) -> dict[str, str]:
-        """The key that feeds each input, and that of the labels if there is one."""
-        found = {name: name for name in [*self.names, LABELS] if name in keys}
-        spare = [key for key in keys if key not in found]
-        if len(self.inputs) == 1 and len(spare) == 1:
-            found.setdefault(self.names[0], spare[0])
-        missing = [name for name in self.names if name not in found]
-        if missing:
-            remedy = _key_remedy(missing, [str(key) for key in spare])
-            raise QuantizeError(f"{source} has no array for the model's input '{missing[0]}'; {remedy}")
-        return found
 
+def signature_of(values: Sequence[ir.Value], masks: Collection[str]) -> Signature:
+    def input_of(value: ir.Value) -> Input:
+        return Input(name_of(value), _dtype_of(value), _dims_of(value), value.name in masks)
 
-def signature_of(values: Sequence[ir.Value]) -> Signature:
-    if not values:
+    required = [input_of(value) for value in values if not value.is_initializer()]
+    if not required:
         raise QuantizeError("the model has no inputs to feed; export it with its input as a graph input")
-    declared = [_dims_of(value) for value in values]
-    with_axes = [dims for dims in declared if dims]
-    batch = next((dims[0] for dims in with_axes if len(dims) > 1), with_axes[0][0] if with_axes else "?")
-    if isinstance(batch, str) and any(_forces_single_samples(dims, batch) for dims in with_axes):
-        batch = 1
-    inputs = tuple(
-        Input(name_of(value), _dtype_of(value), dims, _is_batched(dims, batch))
-        for value, dims in zip(values, declared, strict=True)
-    )
-    if not any(spec.batched for spec in inputs):
-        batch = 1
-    return Signature(inputs, batch if isinstance(batch, int) else None)
+    return Signature.of(required, [input_of(v) for v in values if v.is_initializer() and _takes_numbers(v)])
 
 
 def fits(shape: tuple[int, ...], dims: Dims) -> bool:
@@ -113,20 +138,17 @@ def _dims_of(value: ir.Value) -> Dims | None:
     )
 
 
+def _takes_numbers(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and is_numeric(value.type.dtype.numpy())
+
+
 def _dtype_of(value: ir.Value) -> np.dtype[Any]:
-    if not isinstance(value.type, ir.TensorType) or not is_numeric(value.type.dtype.numpy()):
+    if value.dtype is None or not _takes_numbers(value):
         raise QuantizeError(
             f"the model's input '{value.name}' has type {value.type}, which cannot be fed from data; "
             "export the part of the model that takes tensors of numbers"
         )
-    return value.type.dtype.numpy()
-
-
-def _key_remedy(missing: list[str], spare: list[str]) -> str:
-    if not spare:
-        return "add one under that key"
-    (nearest,) = difflib.get_close_matches(missing[0], spare, n=1, cutoff=0)
-    return f"the key '{nearest}' names no input: {suggest(nearest, missing)}"
+    return value.dtype.numpy()
 
 
 def _shape_remedy(shape: tuple[int, ...], dims: Dims) -> str:

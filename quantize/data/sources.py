@@ -2,19 +2,22 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
+from quantize.data.batch_axis import Probe, checked_tables
 from quantize.data.image_files import ImageFiles, ImagePaths, is_hidden
 from quantize.data.image_options import ImageOptions
 from quantize.data.images import image_table
-from quantize.data.numpy_files import NUMPY_SUFFIXES, numpy_tables
-from quantize.data.onnx_files import is_input_file, tensor_table
-from quantize.data.python_objects import is_array, memory_table
+from quantize.data.keys import Arrays
+from quantize.data.labels import without_stray_guesses
+from quantize.data.numpy_files import NUMPY_SUFFIXES, file_arrays, is_one_set, set_arrays
+from quantize.data.onnx_files import is_input_file, tensor_arrays
+from quantize.data.python_objects import is_array, memory_arrays
 from quantize.data.readers import Reader, reading
 from quantize.data.samples import Order, Samples
 from quantize.data.scratch import Scratch
@@ -34,84 +37,108 @@ KINDS_OF_PATH = (
 NO_IMAGE_OPTIONS = ImageOptions()
 
 
-def open_samples(data: Data, inputs: Sequence[ir.Value], images: ImageOptions = NO_IMAGE_OPTIONS) -> Samples:
-    """Check the data against a model's required inputs. Only images are left unread until they are used."""
+def open_samples(
+    data: Data,
+    inputs: Sequence[ir.Value],
+    images: ImageOptions = NO_IMAGE_OPTIONS,
+    masks: Collection[str] = (),
+    probe: Probe | None = None,
+) -> Samples:
+    """Check the data against a graph's inputs. Only images are left unread until they are used.
+
+    The inputs named in `masks` may hold -inf. Without a `probe`, shapes alone decide what axis 0 means.
+    """
     if isinstance(data, Samples):
         return data
-    signature, scratch = signature_of(inputs), Scratch()
-    try:
-        if isinstance(data, str | os.PathLike):
-            tables, order = _open_path(_existing(data), signature, scratch, images)
-        else:
-            tables, order = _open_object(data, signature, scratch, images)
-        tables = [table for table in tables if len(table)]
-        if not tables:
-            source = f"'{data}'" if isinstance(data, str | os.PathLike) else "the data"
-            raise QuantizeError(f"{source} has no samples; give at least one, and a few hundred if you can")
-        return Samples(tables, signature, scratch, order)
-    except BaseException:
-        scratch.close()  # The traceback would keep it, and perhaps gigabytes, alive.
-        raise
+    return _Opener(signature_of(inputs, masks), images, probe).open(data)
 
 
-def _open_object(data: object, signature: Signature, scratch: Scratch, images: ImageOptions) -> Opened:
-    # onnxruntime's readers look iterable too, but their `len` raises.
-    if isinstance(data, Reader):
-        with reading(data) as batches:
-            return _open_iterable(batches, signature, scratch, images)
-    if isinstance(data, Mapping) or is_array(data):
-        _refuse_image_options(images, "the data")
-        return [memory_table(data, signature, "the data")], None
-    if isinstance(data, Iterable) and not isinstance(data, bytes):
-        return _open_iterable(data, signature, scratch, images)
-    raise QuantizeError(
-        f"the data is of type {type(data).__name__}; give a path, a list of image paths, "
-        "a mapping of input name to array, an iterable of batches, or a CalibrationDataReader"
-    )
+def open_more(data: Data, like: Samples, images: ImageOptions = NO_IMAGE_OPTIONS) -> Samples:
+    """Open other data for the same model, and read it as the first was read."""
+    return data if isinstance(data, Samples) else _Opener(like.signature, images, None).open(data)
 
 
-def _open_iterable(
-    data: Iterable[object], signature: Signature, scratch: Scratch, images: ImageOptions
-) -> Opened:
-    rest = limited(data, scratch)
-    first = list(islice(rest, 1))
-    if not first:
-        return [], None
-    items: Iterable[object] = chain(first, rest)
-    if isinstance(first[0], str | os.PathLike):
-        if isinstance(data, set | frozenset):  # The order of a set differs from one process to the next.
-            items = sorted(items, key=str)
-        return [image_table(ImagePaths(items), signature, images)], None
-    _refuse_image_options(images, "the data")
-    tables = (
-        memory_table(batch, signature, f"batch {number} of the data") for number, batch in enumerate(items)
-    )
-    return spool(tables, signature, scratch)
+class _Opener:
+    def __init__(self, signature: Signature, images: ImageOptions, probe: Probe | None) -> None:
+        self._signature, self._images, self._probe = signature, images, probe
+        self._scratch = Scratch()
 
+    def open(self, data: Data) -> Samples:
+        try:
+            if isinstance(data, str | os.PathLike):
+                tables, order = self._open_path(_existing(data))
+            else:
+                tables, order = self._open_object(data)
+            if not tables:
+                source = f"'{data}'" if isinstance(data, str | os.PathLike) else "the data"
+                raise QuantizeError(
+                    f"{source} has no samples; give at least one, and a few hundred if you can"
+                )
+            return Samples(without_stray_guesses(tables), self._scratch, order)
+        except BaseException:
+            self._scratch.close()  # The traceback would keep it, and perhaps gigabytes, alive.
+            raise
 
-def _open_path(path: Path, signature: Signature, scratch: Scratch, images: ImageOptions) -> Opened:
-    entries = _entries(path) if path.is_dir() else [path]
-    data_sets = [entry for entry in entries if entry.name.startswith("test_data_set_") and entry.is_dir()]
-    if path.is_dir() and any(map(is_input_file, entries)):
-        data_sets = [path]
-    if data_sets:
-        _refuse_image_options(images, f"'{path}'")
-        tables = (
-            tensor_table(folder, list(filter(is_input_file, _entries(folder))), signature)
-            for folder in data_sets
+    def _checked(self, parts: Iterable[Arrays], source: str, has_parts: bool) -> Iterator[Table]:
+        _refuse_image_options(self._images, source)
+        return checked_tables(parts, self._signature, self._probe, has_parts)
+
+    def _open_object(self, data: object) -> Opened:
+        # onnxruntime's readers look iterable too, but their `len` raises.
+        if isinstance(data, Reader):
+            with reading(data) as batches:
+                return self._open_iterable(batches)
+        if isinstance(data, Mapping) or is_array(data):
+            parts = [memory_arrays(data, self._signature, "the data")]
+            return list(self._checked(parts, "the data", has_parts=False)), None
+        if isinstance(data, Iterable) and not isinstance(data, bytes):
+            return self._open_iterable(data)
+        raise QuantizeError(
+            f"the data is of type {type(data).__name__}; give a path, a list of image paths, "
+            "a mapping of input name to array, an iterable of batches, or a CalibrationDataReader"
         )
-        return spool(tables, signature, scratch)
-    if arrays := [
-        entry for entry in entries if entry.suffix.lower() in NUMPY_SUFFIXES and not entry.is_dir()
-    ]:
-        _refuse_image_options(images, f"'{path}'")
-        return numpy_tables(arrays, signature, scratch), None
-    if not path.is_dir() and path.suffix.lower() != ".zip":
-        raise QuantizeError(f"'{path}' is not a known kind of data; give {KINDS_OF_PATH}")
-    files = ImageFiles(path)
-    if not files.names:
-        raise QuantizeError(f"'{path}' has no samples; give {KINDS_OF_PATH}")
-    return [image_table(files, signature, images)], None
+
+    def _open_iterable(self, data: Iterable[object]) -> Opened:
+        rest = limited(data, self._scratch)
+        first = list(islice(rest, 1))
+        if not first:
+            return [], None
+        items: Iterable[object] = chain(first, rest)
+        if isinstance(first[0], str | os.PathLike):
+            if isinstance(data, set | frozenset):  # The order of a set differs from one process to the next.
+                items = sorted(items, key=str)
+            return [image_table(ImagePaths(items), self._signature, self._images)], None
+        parts = (
+            memory_arrays(batch, self._signature, f"batch {number} of the data")
+            for number, batch in enumerate(items)
+        )
+        return spool(self._checked(parts, "the data", has_parts=True), self._scratch)
+
+    def _open_path(self, path: Path) -> Opened:
+        entries = _entries(path) if path.is_dir() else [path]
+        data_sets = [entry for entry in entries if entry.name.startswith("test_data_set_") and entry.is_dir()]
+        if path.is_dir() and any(map(is_input_file, entries)):
+            data_sets = [path]
+        if data_sets:
+            parts = (
+                tensor_arrays(folder, list(filter(is_input_file, _entries(folder))), self._signature)
+                for folder in data_sets
+            )
+            return spool(self._checked(parts, f"'{path}'", has_parts=True), self._scratch)
+        if files := [each for each in entries if each.suffix.lower() in NUMPY_SUFFIXES and not each.is_dir()]:
+            return list(self._numpy_tables(files, f"'{path}'")), None
+        if not path.is_dir() and path.suffix.lower() != ".zip":
+            raise QuantizeError(f"'{path}' is not a known kind of data; give {KINDS_OF_PATH}")
+        pictures = ImageFiles(path)
+        if not pictures.names:
+            raise QuantizeError(f"'{path}' has no samples; give {KINDS_OF_PATH}")
+        return [image_table(pictures, self._signature, self._images)], None
+
+    def _numpy_tables(self, files: list[Path], source: str) -> Iterator[Table]:
+        if is_one_set(files, self._signature):
+            return self._checked([set_arrays(files, self._signature, self._scratch)], source, has_parts=False)
+        parts = (file_arrays(file, self._signature, self._scratch) for file in files)
+        return self._checked(parts, source, has_parts=len(files) > 1)
 
 
 def _existing(name: str | os.PathLike[str]) -> Path:

@@ -11,7 +11,6 @@ import numpy as np
 from quantize.data.rows import FileRows, Rows, chunks
 from quantize.data.samples import Order
 from quantize.data.scratch import Scratch
-from quantize.data.signature import Signature
 from quantize.data.tables import Table
 from rewrites.errors import QuantizeError
 
@@ -32,25 +31,25 @@ def limited(batches: Iterable[object], scratch: Scratch) -> Iterator[object]:
         yield batch
 
 
-def spool(tables: Iterable[Table], signature: Signature, scratch: Scratch) -> tuple[list[Table], Order]:
+def spool(tables: Iterable[Table], scratch: Scratch) -> tuple[list[Table], Order]:
     """Gather the samples in one table on disk for each shape, and remember the order they came in."""
     piles: dict[Hashable, _Pile] = {}
     order = Order()
     for table in tables:
-        if not len(table):
-            continue
         key: Hashable = table.shapes, None if table.labels is None else table.labels.dtype.str
         if key not in piles:
             inputs = {
                 spec.name: _empty_like(table.inputs[spec.name], spec.dtype, scratch)
-                for spec in signature.inputs
+                for spec in table.signature.inputs
             }
             labels = None if table.labels is None else _empty_like(table.labels, table.labels.dtype, scratch)
-            piles[key] = _Pile(len(piles), table.source, inputs, labels)
+            piles[key] = _Pile(len(piles), replace(table, inputs={}, labels=None), inputs, labels)
         pile = piles[key]
         order.append(pile.number, pile.count, len(table))
         pile.append(table, scratch)
-    return [Table(pile.source, dict(pile.inputs), pile.labels) for pile in piles.values()], order
+    return [
+        replace(pile.first, inputs=dict(pile.inputs), labels=pile.labels) for pile in piles.values()
+    ], order
 
 
 @dataclass
@@ -58,7 +57,7 @@ class _Pile:
     """A table that is still growing."""
 
     number: int
-    source: str
+    first: Table  # The first table of the pile, without its arrays.
     inputs: dict[str, FileRows]
     labels: FileRows | None
     count: int = 0

@@ -40,7 +40,8 @@ class LabelLayout:
         # Square scores fit both ways: images have their classes first, and sequences last.
         for axis in reversed(axes) if scores.ndim > 3 else axes:
             if (
-                scores.ndim > 1
+                # A model without a batch axis has one vector of scores for one label.
+                (scores.ndim > 1 or scores.size > labels.size == 1)
                 and label_range
                 and _squeezed(scores.sum(axis).shape) == _squeezed(labels.shape)
             ):

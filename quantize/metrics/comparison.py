@@ -187,14 +187,14 @@ def compare_models(
             continue
         if wanted[head.name].dtype.kind != "f":
             # The output holds the indices of the classes that an ArgMax picked.
-            picks = [np.atleast_1d(each[head.name])[: batch.count] for each in (wanted, got)]
+            picks = [np.atleast_1d(each[head.name])[batch.real_rows] for each in (wanted, got)]
             agreement.add(picks[0] == picks[1])
             if (
                 options.use_labels
                 and batch.labels is not None
                 and batch.labels.size == wanted[head.name].size
             ):
-                labels = batch.labels[: batch.count].reshape(picks[0].shape)
+                labels = batch.labels[batch.real_rows].reshape(picks[0].shape)
                 for share, picked in zip(accuracies, picks, strict=True):
                     share.add((picked == labels)[labels != IGNORED_LABEL])
             continue
@@ -202,10 +202,10 @@ def compare_models(
         if options.use_labels and batch.labels is not None:
             layout = LabelLayout.of(head, pair[0], batch.labels, samples.label_range)
             for share, scores in zip(accuracies, pair, strict=True):
-                share.add(layout.hits(head, scores[: batch.count], batch.labels[: batch.count]))
+                share.add(layout.hits(head, scores[batch.real_rows], batch.labels[batch.real_rows]))
             axis = layout.axis
         if axis is not None:
-            agreement.add((pair[0].argmax(axis) == pair[1].argmax(axis))[: batch.count])
+            agreement.add(np.atleast_1d(pair[0].argmax(axis) == pair[1].argmax(axis))[batch.real_rows])
     errors = fidelity.result()
     return Comparison(
         samples=len(indices),

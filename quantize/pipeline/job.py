@@ -11,8 +11,9 @@ from quantize.calibration.held_out import errors_on, held_out_count, hold_out
 from quantize.calibration.options import CalibrateOptions, CalibrationReport
 from quantize.calibration.source import Source, spread_sample
 from quantize.calibration.stage import Acceptance, calibrate_in_place
-from quantize.data import Data, ImageOptions, Samples, open_samples, require_variation
+from quantize.data import Data, ImageOptions, Samples, open_more, require_variation
 from quantize.exporting.stage import require_quantizers
+from quantize.graph.feeding import samples_for
 from quantize.graph.files import open_model
 from quantize.graph.labels import LabelLayout
 from quantize.graph.modes import float_model
@@ -45,7 +46,6 @@ from quantize.training.run import Run, Snapshot, write_state
 from rewrites.errors import QuantizeError
 from rewrites.loading import ModelSource, source_files
 from rewrites.options import check_count
-from rewrites.values import required_inputs
 
 logger = logging.getLogger("onnx_qat")
 
@@ -98,7 +98,7 @@ class Job:
             model = rewrite(model, rewriting, completes_imports=training.teacher is None)
         require_quantizers(model)
         self.model = model
-        self.samples = open_samples(data, required_inputs(model.graph), images)
+        self.samples = samples_for(model, data, images, ranks.threads(threads))
         self.validation: Samples | None = None
         self.calibration: CalibrationReport | None = None
         # If it is set, calibration spends precision to satisfy it.
@@ -231,8 +231,7 @@ class Job:
 
     def open_validation(self, options: TrainOptions) -> None:
         if options.validation_data is not None and self.validation is None:
-            inputs = required_inputs(self.model.graph)
-            self.validation = open_samples(options.validation_data, inputs, self._images)
+            self.validation = open_more(options.validation_data, self.samples, self._images)
             self.files.reads(options.validation_data)
 
     def _opened(self, options: TrainOptions) -> TrainOptions:
@@ -279,7 +278,7 @@ class Job:
         fingerprint = (self._origin or {"model": model_digest(self.model)}).copy()
         for name, samples in (("data", self.samples), ("validation data", self.validation)):
             if samples is not None:
-                fingerprint[name] = data_digest(samples, data_bytes)
+                fingerprint[name] = data_digest(samples, data_bytes, training.loss if training else None)
         if calibration is not None:
             fingerprint |= settings_of(calibration)
         if training is not None:

@@ -1,5 +1,7 @@
 """Rejects settings and data that training could not use, before the slow calibration starts."""
 
+import logging
+
 import onnx_ir as ir
 
 from quantize.data import Batch, Samples
@@ -8,6 +10,7 @@ from quantize.graph.modes import float_model
 from quantize.graph.roles import Roles
 from quantize.optim.validation import Validator
 from quantize.runtime.backend import Backend
+from quantize.training.contradiction import contradiction
 from quantize.training.custom_loss import CustomObjective
 from quantize.training.freezing import frozen_variables
 from quantize.training.options import TrainOptions
@@ -15,6 +18,8 @@ from quantize.training.other_teacher import REMEDY
 from quantize.training.teacher import Teacher
 from rewrites.errors import QuantizeError
 from rewrites.program import RunError
+
+logger = logging.getLogger("onnx_qat")
 
 
 def check_labels(model: ir.Model, samples: Samples, label_output: str | None, backend: Backend) -> None:
@@ -38,6 +43,10 @@ def check_training(
     for each in (samples,) if validation is None else (samples, validation):
         if options.loss_graph is not None:
             _check_loss_graph(model, each, options, backend)
+        elif options.loss is None and samples.guessed_key is not None:
+            # Training says itself that it leaves them out.
+            if not options.steps and (cause := contradiction(model, each, options.label_output, backend)):
+                logger.warning("no accuracy is measured by the key '%s', as %s", samples.guessed_key, cause)
         elif (loss := options.loss_for(samples.labelled)) != "distill":
             if not each.labelled:
                 raise QuantizeError(

@@ -46,7 +46,7 @@ def contradiction(
 ) -> str | None:
     """Say why the labels are not the classes of the graph's float model, or of `teacher`. None if they may be.
 
-    Labels that do not fit the output raise an error, unless they are only the numbers of folders.
+    Labels that do not fit the output raise an error, unless they are guessed, or only the numbers of folders.
     """
     head = Roles.of(model.graph).labelled_head(label_output)
     if head is None or not samples.labelled:
@@ -55,6 +55,8 @@ def contradiction(
     if folders and all(name.lower() in _SPLITS for name in folders):
         return f"the folders {_some(folders)} are splits of a data set, and not classes"
     answers = _answers(model, head, samples, Teacher(model, [head], backend, teacher, marks_padding=False))
+    if answers is None and not folders:
+        return f"the labels under the key '{samples.guessed_key}' do not fit the output '{head.name}'"
     if answers is None:
         return (
             f"the {len(folders)} folders {_some(folders)} do not fit the classes of the output '{head.name}'"
@@ -89,7 +91,7 @@ def cause_in(answers: Answers, folders: Sequence[str] = ()) -> str | None:
 
 
 def _answers(model: ir.Model, head: Head, samples: Samples, teacher: Teacher) -> Answers | None:
-    """Take one position of each sample, as its tokens or pixels are not independent. None if folders do not fit."""
+    """Take one position of each sample, as its tokens or pixels are not independent. None if labels do not fit."""
     roles, rng = Roles.of(model.graph), np.random.default_rng(0)
     layout, classes, pairs = None, 2, []
     labels: Array
@@ -100,7 +102,7 @@ def _answers(model: ir.Model, head: Head, samples: Samples, teacher: Teacher) ->
         try:
             fitting = LabelLayout.of(head, scores, batch.labels, samples.label_range)
         except QuantizeError:
-            if samples.class_folders:
+            if samples.class_folders or samples.guessed_key:
                 return None
             raise
         layout = layout or fitting
@@ -112,7 +114,7 @@ def _answers(model: ir.Model, head: Head, samples: Samples, teacher: Teacher) ->
         else:
             labels, predictions = wanted.argmax(layout.axis), scores.argmax(layout.axis)
             counted, classes = (counted & (wanted > 0)).any(layout.axis), scores.shape[layout.axis]
-        positions = np.flatnonzero(np.atleast_1d(counted)[: batch.count])
+        positions = np.flatnonzero(np.atleast_1d(counted)[batch.real_rows])
         for position in rng.choice(positions, min(batch.count, len(positions)), replace=False):
             pairs.append((labels.flat[position], predictions.flat[position]))
     labels, predictions = np.array(pairs, np.int64).reshape(-1, 2).T

@@ -36,7 +36,7 @@ class CustomObjective:
         if len(graph.outputs) != 1 or not is_float(graph.outputs[0]):
             raise QuantizeError("the loss graph must have one output, a float; remove any others")
         self._inputs = {name_of(value): value for value in required_inputs(graph)}
-        self._tensors = {name_of(value): name_of(value) for value in required_inputs(model.graph)}
+        self._tensors = {name_of(value): name_of(value) for value in model.graph.inputs}
         self._tensors |= {head.name: head.scores for head in heads}
         self._teacher_heads = [head for head in heads if _TEACHER + head.name in self._inputs]
         self._reads_labels = LABELS in self._inputs and LABELS not in self._tensors

@@ -15,7 +15,8 @@ from quantize.training.options import TrainOptions
 def with_loss_for_import(model: ir.Model, samples: Samples, options: TrainOptions) -> TrainOptions:
     """Default to the labels for a QDQ model, since distilling from its own weights would only keep it as it is."""
     undecided = options.loss is None and options.teacher is None and options.loss_graph is None
-    if undecided and samples.labelled and any(q.imported for q in quantizers_in(model.graph)):
+    has_labels = samples.labelled and samples.guessed_key is None
+    if undecided and has_labels and any(q.imported for q in quantizers_in(model.graph)):
         return replace(options, loss="cross-entropy")
     return options
 
@@ -31,6 +32,8 @@ def reason_to_distill(
     samples, validation = data
     if options.loss is not None or options.loss_graph is not None or not samples.labelled:
         return None
+    if samples.guessed_key is not None:
+        return f"the key '{samples.guessed_key}' need not mean labels, as the key 'labels' does"
     cause = None
     # One rank decides, since another processor may round a prediction the other way.
     if ranks.leads:

@@ -64,7 +64,7 @@ class Run:
         self.model, self.options, self._ranks, self._backend = model, options, ranks, backend
         samples, validation = data
         # A resumed run keeps its loss, since its optimizer's state and its validation losses belong to it.
-        if saved is None:
+        if saved is None or samples.guessed_key is not None:
             self._contradiction = reason_to_distill(model, data, options, backend, ranks)
         else:
             self._contradiction = saved.contradiction

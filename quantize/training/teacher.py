@@ -68,7 +68,10 @@ class Teacher:
 
     def shapes(self, batch: Batch) -> list[tuple[int, ...]]:
         """Return the outputs' shapes. Unless those depend on the data, the model runs only for new input shapes."""
-        key = tuple(x.shape if x.ndim else x.item() for x in batch.inputs.values())
+        # A value that the samples share may set a size, as a scale does. A whole run has no other values.
+        if batch.shared.issuperset(batch.inputs):
+            return [y.shape for y in self.outputs(batch)]
+        key = tuple((x.shape, name in batch.shared and x.tobytes()) for name, x in batch.inputs.items())
         if key not in self._shapes or not self._has_fixed_shapes:
             self._shapes[key] = [y.shape for y in self.outputs(batch)]
         return self._shapes[key]
@@ -87,7 +90,7 @@ class Teacher:
             return False
         order = count - 1 - np.arange(count) // 2
         try:
-            moved = self._run({name: x[order] if x.ndim else x for name, x in batch.inputs.items()})
+            moved = self._run(batch.reordered(order))
         except RunError:
             return False
         return all(_agree(y[order], again) for y, again in zip(outputs, moved, strict=True))

@@ -63,20 +63,22 @@ def _text(*parts: object) -> bytes:
     return json.dumps(parts).encode()
 
 
-def data_digest(samples: Samples, most_bytes: int) -> str:
+def data_digest(samples: Samples, most_bytes: int, loss: str | None) -> str:
     """Hash all samples, or evenly spaced ones if they exceed `most_bytes`, as decoding images is slow."""
-    size = sum(array.nbytes for array in _arrays(next(samples.batches([0], 1))).values())
+    # Guessed labels change a run only if its loss asks for them.
+    with_labels = samples.guessed_key is None or loss in ("both", "cross-entropy")
+    size = sum(array.nbytes for array in _arrays(next(samples.batches([0], 1)), with_labels).values())
     stride = max(math.ceil(len(samples) * size / most_bytes), 1)
     digest = hashlib.sha256(_text(len(samples)))
     for batch in samples.batches(range(0, len(samples), stride), _BATCH_SIZE):
-        for name, array in _arrays(batch).items():
+        for name, array in _arrays(batch, with_labels).items():
             for piece in _array_pieces(name, array):
                 digest.update(piece)
     return digest.hexdigest()[:_DIGITS]
 
 
-def _arrays(batch: Batch) -> dict[str, Array]:
-    return batch.inputs if batch.labels is None else batch.inputs | {"": batch.labels}
+def _arrays(batch: Batch, with_labels: bool) -> dict[str, Array]:
+    return batch.inputs if batch.labels is None or not with_labels else batch.inputs | {"": batch.labels}
 
 
 def settings_of(options: Any) -> Fingerprint:

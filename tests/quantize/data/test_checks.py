@@ -67,7 +67,6 @@ def test_values_that_are_not_finite_are_located(refused, tmp_path, key, value, c
         ((), ["N"], "sample axis is missing"),
         ((5, 8, 8), ["N", 1, 8, 8], r"channel axis.*\[:, None\]"),
         ((5, 8, 8), ["N", 8, 8, 1], r"channel axis.*\[\.\.\., None\]"),
-        ((5, 1, 3), [1, 3], "np.concatenate"),
         ((2, 3, 9, 8), ["N", 3, 8, 8], r"shape \[2, 3, 9, 8\], but input 'x' takes \[N, 3, 8, 8\]; give"),
         ((0, 3), ["N", 3], "no samples"),
         ((0,), ["N", 3], "no samples"),

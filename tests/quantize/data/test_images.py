@@ -161,7 +161,7 @@ def test_an_undecodable_image_is_named(read, folder, pack, rng, kept):
         ({"std": [1, 0, 1]}, "above 0"),
         ({"std": [1, 1, 1], "x": RAW}, "raw pixels"),
         ({"x": (["N", 3, 4, 4], np.int8)}, "cannot hold pixels"),
-        ({"x": ["N", 784]}, "not NCHW or NHWC"),
+        ({"x": ["N", 784]}, "not NCHW, NHWC"),
         ({"x": ["N", 4, 8, 8]}, "1 or 3 channels"),
         ({"mask": ["N", 4]}, "one input only"),
     ],

@@ -1,0 +1,86 @@
+"""Opens data for a model, and tells it what only the graph knows: the masks, and whether rows are samples."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import onnx_ir as ir
+
+from quantize.data import Data, ImageOptions, Samples, open_samples
+from quantize.data.batch_axis import Trial
+from quantize.graph.masks import mask_inputs
+from quantize.graph.modes import float_model
+from quantize.runtime.backend import Backend
+from rewrites.builder import Builder
+from rewrites.editing import keep_outputs
+from rewrites.layers import LINEAR_OPS, RECURRENT_OPS
+from rewrites.program import Program
+from rewrites.topology import bodies_of, nodes_behind, reads
+from rewrites.values import Array, attribute, constant_of, is_float, is_op, name_of
+
+# Behind these, one sample's results may depend on the others although the model has a batch axis.
+_UNSTEADY_OPS = (
+    *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+    *("Compress", "DynamicQuantizeLinear", "NonMaxSuppression", "NonZero", "TopK", "Unique"),
+)
+
+
+def samples_for(model: ir.Model, data: Data, images: ImageOptions, threads: int) -> Samples:
+    """The model may be a float one or a training graph."""
+    return open_samples(data, model.graph.inputs, images, mask_inputs(model.graph), _Probe(model, threads))
+
+
+class _Probe:
+    """Runs the float model. Most data needs no trial, so the session is opened by the first."""
+
+    def __init__(self, model: ir.Model, threads: int) -> None:
+        self._model, self._backend = model, Backend(threads, optimize=False)
+
+    def __call__(self, feed: Mapping[str, Array]) -> Trial:
+        program, groups = self._opened
+        results = program.run(feed)
+        return Trial(*([results[name] for name in names] for names in groups))
+
+    @cached_property
+    def _opened(self) -> tuple[Program, tuple[list[str], list[str]]]:
+        model = float_model(self._model, original=False)
+        graph, steady = model.graph, _steady_nodes(model.graph)
+        outputs = [value for value in graph.outputs if isinstance(value.type, ir.TensorType)]
+        layers = [node for node in steady if _is_layer(node)]
+        earlier = nodes_behind(value for node in layers for value in reads(node) if value is not None)
+        last = [y for node in layers if node not in earlier for y in node.outputs if _is_used(y)]
+        op = Builder(graph, "probe")
+        last = [op.output("layer", y) for y in last if y.type is None or is_float(y)]
+        watched = [y for y in outputs if is_float(y) and y.producer() in steady]
+        # All outputs stay, since any node that fails on a few rows shows that they are no samples.
+        keep_outputs(graph, [*outputs, *last])
+        return self._backend.open(model), (list(map(name_of, last)), list(map(name_of, watched)))
+
+
+def _steady_nodes(graph: ir.Graph) -> dict[ir.Node, None]:
+    steady: dict[ir.Node, None] = {}
+    for node in graph:
+        producers = (value.producer() for value in reads(node) if value is not None)
+        if not _is_unsteady(node) and all(each is None or each in steady for each in producers):
+            steady[node] = None
+    return steady
+
+
+def _is_unsteady(node: ir.Node) -> bool:
+    is_live_dropout = is_op(node, "Dropout") and len(node.inputs) > 2 and _may_be_true(node.inputs[2])
+    if is_op(node, *_UNSTEADY_OPS) or attribute(node, "training_mode") or is_live_dropout:
+        return True
+    return any(_is_unsteady(inner) for body in bodies_of(node) for inner in body)
+
+
+def _may_be_true(flag: ir.Value | None) -> bool:
+    constant = constant_of(flag)
+    return flag is not None and (constant is None or bool(constant))
+
+
+def _is_layer(node: ir.Node) -> bool:
+    inner = (each for body in bodies_of(node) for each in body)
+    return is_op(node, *LINEAR_OPS, *RECURRENT_OPS, "Einsum") or any(map(_is_layer, inner))
+
+
+def _is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
