@@ -1,11 +1,14 @@
 import gc
+import os
 import pickle
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_array_equal
 
+from quantize.data.scratch import Scratch
 from rewrites.errors import QuantizeError
 
 X = np.arange(240, dtype=np.float32).reshape(10, 2, 3, 4)
@@ -169,3 +172,24 @@ def test_bad_test_data_sets(refused, tmp_path):
     for content in file.read_bytes()[:100], b"":
         file.write_bytes(content)
         refused("input_0.pb' is truncated", tmp_path, a=DIMS)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_bfloat16_in_a_file_has_no_type_of_its_own(read, tmp_path, save):
+    x = np.linspace(-2, 2, 12).reshape(4, 3).astype(ml_dtypes.bfloat16)
+    save(tmp_path / "a.npz", x=x)
+    assert_array_equal(read(tmp_path, x=(["N", 3], ml_dtypes.bfloat16)).inputs["x"], x, strict=True)
+
+
+def test_a_wrong_shape_is_refused_before_it_is_unpacked(refused, tmp_path, monkeypatch):
+    np.savez_compressed(tmp_path / "a.npz", x=np.zeros((4, 5)))
+    monkeypatch.delattr(Scratch, "write")
+    refused(r"has shape \[4, 5\]", tmp_path, x=["N", 3])
+
+
+def test_a_forked_child_leaves_the_temporary_files(opened, tmp_path, monkeypatch):
+    np.savez_compressed(tmp_path / "a.npz", x=np.ones((4, 3)))
+    samples = opened(tmp_path, x=["N", 3])
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    samples._scratch.close()
+    assert next(samples.batches([0], 1)).inputs["x"].all()

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageOps
 
+from quantize.data import ImageOptions
 from rewrites.errors import QuantizeError
 
 RAW = (["N", 4, 4, 3], np.uint8)
@@ -180,3 +181,21 @@ def test_without_pillow(refused, folder, monkeypatch):
     save(folder / "a.png", plain(1))
     monkeypatch.setitem(sys.modules, "PIL", None)
     refused(r"pip install 'onnx-qat\[images\]'", folder, x=RAW)
+
+
+@pytest.mark.parametrize(("dims", "axes"), [([3, 4, 4], (2, 0, 1)), ([4, 4, 3], (0, 1, 2))])
+def test_an_input_of_one_picture(opened, folder, rng, dims, axes):
+    pixels = save(folder / "a.png", rng.integers(0, 256, (4, 4, 3), np.uint8))
+    own = ImageOptions(preprocess=lambda image: np.transpose(image, axes))
+    for options in (None, own):
+        (batch,) = opened(folder, images=options, x=(dims, np.uint8)).batches([0], 8)
+        assert_array_equal(batch.inputs["x"], pixels.transpose(axes), strict=True)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+@pytest.mark.parametrize(
+    "exif", [b"nonsense", b"II*\0", b"II*\0\x08\0\0\0\x09\0\x12\x01", b"MM\0*\xff\xff\xff\xff"]
+)
+def test_broken_exif_does_not_stop_an_image(read, folder, suffix, exif):
+    save(folder / f"a.{suffix}", plain(90), exif=b"Exif\0\0" + exif)
+    assert_allclose(read(folder, x=RAW).inputs["x"][0], plain(90), atol=2)

@@ -48,3 +48,16 @@ def test_outputs_that_do_not_go_row_by_row_are_computed_each_time(ending, monkey
 def test_the_cache_keeps_to_its_budget(monkeypatch):
     monkeypatch.setattr(module, "CACHE_BYTES", 600)
     assert runs_to_teach("y = Tanh (z)", [[0, 1, 2, 3], [1, 0], [2, 3]], monkeypatch) == [2, 0, 1]
+
+
+def test_a_shared_value_has_no_rows_and_may_set_a_size():
+    model = parse(
+        "g (float[N, 4] x, int64[2] repeats) => (float[N, B] y) { z = MatMul (x, w) \n y = Tile (z, repeats) }",
+        w=normal(1, 4, 4),
+    )
+    graph = quantize.create_training_graph(model)
+    samples = open_samples(
+        [{"x": X[:4], "repeats": [1, 2]}, {"x": X[4:], "repeats": [1, 3]}], graph.graph.inputs
+    )
+    teacher = module.Teacher(graph, Roles.of(graph.graph).heads, CpuBackend(1))
+    assert [teacher.shapes(batch) for batch in samples.batches(range(8), 4)] == [[(4, 8)], [(4, 12)]]
