@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from rewrites.autodiff.appended_lists import stack_appended_lists
 from rewrites.autodiff.engine import GradientBuilder
 from rewrites.bodies import attach_bodies, detach_bodies
 from rewrites.editing import prune
@@ -28,6 +29,7 @@ def prepare_for_gradients(model: ir.Model) -> ir.Model:
     model.graph.sort()
     attach_bodies(model)
     infer_shapes(model)
+    stack_appended_lists(model.graph)
     return model
 
 

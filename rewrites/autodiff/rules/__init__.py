@@ -9,6 +9,7 @@ from rewrites.autodiff.rules import (  # noqa: F401
     einsum,
     indexing,
     layout,
+    loops,
     matrices,
     max_pool,
     normalization,

@@ -30,7 +30,7 @@ def if_(op: GradientBuilder, node: ir.Node, *dys: ir.Value | None) -> Gradients:
     for name in ("then_branch", "else_branch"):
         inner = op.body(name)
         ys = replay(inner, attribute(node, name))
-        for x, dx in zip(wrt, _pull_back(inner, ys, dys, wrt), strict=True):
+        for x, dx in zip(wrt, pull_back(inner, ys, dys, wrt), strict=True):
             copy_type(inner.output("gradient", dx), x)
         prune(inner.graph)
         branches[name] = inner.graph
@@ -60,7 +60,7 @@ def scan_(op: GradientBuilder, node: ir.Node, *dys: ir.Value | None) -> Gradient
         ys = replay(inner, body, slices[: len(inputs)])
         seeds = [*running[: len(carried)], *slices[len(inputs) :]]
         wrt = [*(slices[i] for i in carried), *shared, *(slices[count + i] for i in sliced)]
-        found = _pull_back(inner, [ys[i] for i in (*carried, *seeded)], seeds, wrt)
+        found = pull_back(inner, [ys[i] for i in (*carried, *seeded)], seeds, wrt)
         totals = map(inner.Add, running[len(carried) :], found[len(carried) : len(running)])
         stacked = zip(sliced, found[len(running) :], strict=True)
         return [*found[: len(carried)], *totals], [_reversed(sequences[i], dx) for i, dx in stacked]
@@ -102,7 +102,7 @@ def _reversed(track: Track, value: ir.Value | None = None) -> Track:
     return Track(value or track.value, track.axis, not track.backward)
 
 
-def _pull_back(
+def pull_back(
     op: GradientBuilder, ys: Sequence[ir.Value], dys: Gradients, wrt: Sequence[ir.Value]
 ) -> list[ir.Value]:
     """The gradients through all that a body holds so far. A body must output its zeros too."""

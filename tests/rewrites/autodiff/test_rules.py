@@ -19,7 +19,7 @@ from tests.rewrites.autodiff.harness import (
 from tests.selection import full_only
 
 # Their bodies are graphs, so their cases are in test_control_flow.py.
-CONTROL_FLOW = {"If", "Scan"}
+CONTROL_FLOW = {"If", "Loop", "Scan"}
 # Their outputs are random, so differences tell nothing. See test_engine.py.
 RANDOM = {"Bernoulli", "RandomNormalLike", "RandomUniformLike"}
 # The default run checks these in full, and the other cases to first order.
