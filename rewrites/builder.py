@@ -89,6 +89,14 @@ class Builder:
             copy_type(output, source)
         return node
 
+    def foreign(
+        self, domain: str, op_type: str, *inputs: ir.Value | None, outputs: int = 1, **attributes: Any
+    ) -> ir.Node:
+        """A node of a domain that the model imports already."""
+        node = self._append(domain, op_type, list(inputs), outputs, attributes)
+        infer_node(node, self.opset)
+        return node
+
     def constant(self, value: npt.ArrayLike, like: ir.Value | None = None) -> ir.Value:
         """A constant of the element type of `like`; without it, Python numbers are float32 or int64."""
         array = np.asarray(value)
@@ -131,6 +139,17 @@ class Builder:
         inner.graph = ir.Graph([], [], nodes=[], name=self.names.fresh(name))
         inner._constants = {}
         return inner
+
+    @contextlib.contextmanager
+    def beside(self, node: ir.Node) -> Iterator[Self]:
+        """A builder for the graph or body that holds the node. New nodes are named after it."""
+        assert node.graph is not None
+        inner = self
+        if node.graph is not self.graph:
+            inner = copy.copy(self)
+            inner.graph, inner._constants = node.graph, {}
+        with inner.scope(node.name or ""):
+            yield inner
 
     @contextlib.contextmanager
     def scope(self, prefix: str) -> Iterator[None]:

@@ -22,6 +22,18 @@ def replace_value(op: Builder, old: ir.Value, new: ir.Value) -> None:
         hand_over_output(op, old, new)
 
 
+def replace_node(op: Builder, node: ir.Node, results: Sequence[ir.Value | None]) -> None:
+    """Put new values in the place of the node's outputs, under their names, and remove the node."""
+    for old, new in zip(node.outputs, results, strict=True):
+        if new is None or not old.name:
+            continue
+        if not old.is_graph_output() and new.producer() is not None:
+            new.name, old.name = old.name, op.names.fresh(f"{old.name}/before")
+        replace_value(op, old, new)
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)
+
+
 def hand_over_output(op: Builder, old: ir.Value, new: ir.Value) -> None:
     """Make `new` the graph output that `old` is, under the same name."""
     graph, name = old.graph, name_of(old)

@@ -6,20 +6,26 @@ from collections.abc import Hashable
 import onnx
 import onnx_ir as ir
 
+from rewrites.map_types import hide_map_types
 from rewrites.skeleton import skeleton_of
 from rewrites.topology import bodies_of
-from rewrites.values import constant_tensor
+from rewrites.values import constant_tensor, copy_type
 
 # Inference reads the contents of shapes, axes and pads, which are short.
 _LONGEST_SHAPE_OPERAND = 32
 _MOST_REMEMBERED = 20_000
+# ONNX does not know these operators of onnxruntime. Each one's first output has the shape of its first input,
+# but for the size of this axis.
+_RESIZED_AXIS = {"GroupQueryAttention": 2, "MultiHeadAttention": 2, "RotaryEmbedding": None}
 
 _Inferred = tuple[ir.DataType, ir.Shape | None] | None
 _remembered: dict[Hashable, list[_Inferred]] = {}
 
 
 def infer_node(node: ir.Node, opset: int) -> None:
-    """Set the types and shapes of a standard node's outputs, where its inputs' types are known."""
+    """Set the types and shapes of a node's outputs, where its operator and its inputs' types are known."""
+    if node.domain or not onnx.defs.has(node.op_type, opset):
+        return _infer_foreign(node)
     if bodies_of(node) or any(v is not None and not isinstance(v.type, ir.TensorType) for v in node.inputs):
         return
     key = (opset, node.op_type, len(node.outputs), repr(node.attributes), *map(_signature, node.inputs))
@@ -31,6 +37,27 @@ def infer_node(node: ir.Node, opset: int) -> None:
         if inferred is not None:
             dtype, shape = inferred
             value.type, value.shape = ir.TensorType(dtype), None if shape is None else shape.copy()
+
+
+def _infer_foreign(node: ir.Node) -> None:
+    if node.op_type in _RESIZED_AXIS and (x := node.inputs[0]) is not None:
+        y = node.outputs[0]
+        copy_type(y, x)
+        if y.shape is not None and (axis := _RESIZED_AXIS[node.op_type]) is not None:
+            y.shape = ir.Shape([None if each == axis else size for each, size in enumerate(y.shape)])
+
+
+def _stand_in_for_foreign(graph: onnx.GraphProto) -> None:
+    """Replace those operators by standard ones that give the same shapes."""
+    for node in graph.node:
+        for body in (a.g for a in node.attribute if a.HasField("g")):
+            _stand_in_for_foreign(body)
+        if node.domain and node.op_type in _RESIZED_AXIS:
+            x, y, axis = node.input[0], node.output[0], _RESIZED_AXIS[node.op_type]
+            make = onnx.helper.make_node
+            node.CopyFrom(
+                make("Identity", [x], [y]) if axis is None else make("Compress", [x, x], [y], axis=axis)
+            )
 
 
 def _shape_operand(value: ir.Value) -> ir.TensorProtocol | None:
@@ -75,7 +102,11 @@ def _read_type(proto: onnx.TypeProto | None) -> _Inferred:
 
 def infer_shapes(model: ir.Model) -> None:
     """Fill in every type and shape that ONNX can work out, in place. Value names must be unique."""
-    inferred = onnx.shape_inference.infer_shapes(skeleton_of(model), data_prop=True)
+    skeleton = skeleton_of(model)
+    if len(skeleton.opset_import) > 1:
+        _stand_in_for_foreign(skeleton.graph)
+    inferred = onnx.shape_inference.infer_shapes(skeleton, data_prop=True)
+    hide_map_types(inferred.graph)
     infos: dict[str, onnx.TypeProto] = {}
     graphs = [inferred.graph]
     for graph in graphs:

@@ -20,6 +20,8 @@ MASK_MAGNITUDE = 1e8
 
 # A narrower table holds coordinates or coefficients rather than embeddings.
 _NARROWEST_EMBEDDING = 8
+ARITHMETIC_OPS = ("Add", "Div", "Mul", "Sub")
+_RESHAPES = ("Expand", "Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze")
 _OTHER_PARAMETERS = {
     **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), (BIAS,)),
     **dict.fromkeys(RECURRENT_OPS, (3,)),
@@ -55,6 +57,33 @@ def weights_of(node: ir.Node) -> list[Weight]:
     else:
         candidates = [0] if _is_embedding(node) else []
     return [weight for index in candidates if (weight := _weight_at(node, index)) is not None]
+
+
+def stored_behind(layer: ir.Node) -> list[Weight]:
+    """The stored tensors from which a layer's weight is computed in each run, as in a modulated convolution."""
+    found, pending = [], [input_of(layer, 1)] if is_op(layer, *LINEAR_OPS) and not weights_of(layer) else []
+    for value in pending:
+        node = value.producer()
+        if node is None or not is_op(node, *ARITHMETIC_OPS, *_RESHAPES):
+            continue
+        for index, x in enumerate(node.inputs if is_op(node, *ARITHMETIC_OPS) else node.inputs[:1]):
+            if x is not None and _is_matrix(x) and is_learned(x):
+                # A stored table may also scale a whole activation, as positions do the keys of an attention.
+                others = (each for each in node.inputs if each is not x and is_op(node, *ARITHMETIC_OPS))
+                if is_op(layer, "Conv", "ConvTranspose") or all(map(_is_vector, others)):
+                    axis = next(axis for axis, size in enumerate(array_of(x).shape) if size > 1)
+                    found.append(Weight(x, node, index, 1, axis))
+            elif x is not None and x not in pending:
+                pending.append(x)
+    return found
+
+
+def _is_matrix(value: ir.Value) -> bool:
+    return value.shape is not None and sum(size != 1 for size in value.shape) > 1
+
+
+def _is_vector(value: ir.Value | None) -> bool:
+    return value is not None and value.shape is not None and sum(size != 1 for size in value.shape[-2:]) < 2
 
 
 def _is_embedding(node: ir.Node) -> bool:
@@ -155,7 +184,7 @@ def parameters_of(graph: ir.Graph) -> list[ir.Value]:
     """The initializers that a model has learned, which excludes epsilons, exponents and masks."""
     uses: dict[ir.Value, set[tuple[ir.Node, int]]] = {}
     for node in graph.all_nodes():
-        for weight in weights_of(node):
+        for weight in weights_of(node) or stored_behind(node):
             uses.setdefault(weight.value, set()).add((weight.reader, weight.reader_input))
         for index in _OTHER_PARAMETERS.get(node.op_type, ()) if node.domain == "" else ():
             if is_learned(optional_input(node, index)):

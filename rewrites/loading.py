@@ -1,5 +1,6 @@
 """From whatever a caller passes as a model to a checked copy of our own."""
 
+import copy
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from rewrites.builder import Names
 from rewrites.collector import collector_paused
 from rewrites.errors import QuantizeError, describe, one_line
 from rewrites.limits import LARGEST_MESSAGE_BYTES, check_limits
+from rewrites.map_types import has_map_types, hide_map_types
 from rewrites.model_reader import read_model
 from rewrites.valid_text import as_text, with_valid_text
 from rewrites.values import values_by_name
@@ -106,6 +108,9 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
         )
     proto = with_valid_text(proto)
     check_limits(proto)
+    if has_map_types(proto.graph):
+        proto = copy.deepcopy(proto)
+        hide_map_types(proto.graph)
     try:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:

@@ -163,7 +163,7 @@ class Program:
             if sides not in self._bindings:
                 self._bindings[sides] = self._bind_state(self._session)
             binding = self._bindings[sides]
-            held = {name: _to_ort(array) for name, array in feeds.items() if name in self._input_names}
+            held = {name: to_ort(array) for name, array in feeds.items() if name in self._input_names}
             for name, value in held.items():
                 binding.bind_ortvalue_input(name, value)
             # Otherwise the last run's buffers would be reused, whatever their shapes.
@@ -171,7 +171,7 @@ class Program:
                 binding.bind_output(name)
             self._session.run_with_iobinding(binding, self._quiet)
             results = binding.get_outputs_as_ortvaluevector()
-            outputs = {name: _to_numpy(ort.OrtValue(results[i])) for i, name in enumerate(self._outputs)}
+            outputs = {name: to_numpy(ort.OrtValue(results[i])) for i, name in enumerate(self._outputs)}
             if self._updates:
                 self._stores[0].side ^= 1
         return outputs
@@ -180,12 +180,12 @@ class Program:
         binding = session.io_binding()
         for arrays in (self._weights, *(store.current for store in self._stores)):
             for name in arrays.keys() & self._input_names:
-                binding.bind_ortvalue_input(name, _to_ort(arrays[name]))
+                binding.bind_ortvalue_input(name, to_ort(arrays[name]))
         for name in self._outputs:
             binding.bind_output(name)
         for variable, output in self._updates.items():
             store = self._stores[0]
-            binding.bind_ortvalue_output(output, _to_ort(store.sides[store.side ^ 1][variable]))
+            binding.bind_ortvalue_output(output, to_ort(store.sides[store.side ^ 1][variable]))
         return binding
 
 
@@ -248,7 +248,7 @@ def _with_inputs(proto: onnx.ModelProto, variables: set[str]) -> onnx.ModelProto
     return proto
 
 
-def _to_ort(array: Array) -> ort.OrtValue:
+def to_ort(array: Array) -> ort.OrtValue:
     """A view of the array where that is contiguous."""
     array = np.require(array, requirements="C")
     dtype = ir.DataType.from_numpy(array.dtype)
@@ -257,7 +257,7 @@ def _to_ort(array: Array) -> ort.OrtValue:
     return ort.OrtValue.ortvalue_from_numpy(array)
 
 
-def _to_numpy(value: ort.OrtValue) -> Array:
+def to_numpy(value: ort.OrtValue) -> Array:
     if value.element_type() != ir.DataType.BFLOAT16:
         return np.array(value.numpy())
     array = np.empty(value.shape(), ir.DataType.BFLOAT16.numpy())

@@ -10,18 +10,21 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from quantize.data import Data, ImageOptions, Samples
+from quantize.data import Data, ImageOptions
 from quantize.data.image_options import Preprocess, Resize
 from quantize.diagnosis.advice import advise
-from quantize.diagnosis.examining import ExamineOptions, examine
+from quantize.diagnosis.examining import ExamineOptions
 from quantize.graph.feeding import samples_for
-from quantize.graph.files import finished, open_model
-from quantize.metrics.comparison import CompareOptions, compare_models, default_session
+from quantize.graph.files import finished, open_model, runnable
+from quantize.metrics.alignment import Alignment
+from quantize.metrics.comparison import CompareOptions, default_session
 from quantize.metrics.latency import time_in_turns
 from quantize.pipeline.destinations import Destinations
+from quantize.pipeline.measurement import Measurement
 from quantize.report.compare import CompareReport
 from quantize.report.page import page_of
 from quantize.runtime.backend import Backend
+from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.progress import QUIET, Progress
 from quantize.training.contradiction import contradiction
 from quantize.training.history import History, recall_training
@@ -106,11 +109,11 @@ def run_comparison(
     with tempfile.TemporaryDirectory(prefix="onnx-qat-") as folder:
         original = _on_disk(float_model, Path(folder, "float.onnx"))
         export = _on_disk(quantized, Path(folder, "quantized.onnx"))
-        report, samples = _compare_outputs(original, export, data, options, images, progress)
+        report, measurement = _compare_outputs(original, export, data, options, images, progress)
         if options.min_agreement is not None:
             _apply_gate(report, options.min_agreement)
         if options.layer_samples != 0:
-            _add_layers(report, original, export, samples, options, progress)
+            _add_layers(report, export, measurement, options)
     if options.html is not None:
         with replacing(Path(options.html)) as draft:
             draft.write_text(page_of(report, original.name, export.name), encoding="utf-8")
@@ -128,7 +131,7 @@ def _on_disk(source: ModelSource, spare: Path) -> Path:
 
 def _compare_outputs(
     original: Path, export: Path, data: Data, options: ReportOptions, images: ImageOptions, progress: Progress
-) -> tuple[CompareReport, Samples]:
+) -> tuple[CompareReport, Measurement]:
     files, training = _about(export)
     model = open_model(original)
     destinations = Destinations()
@@ -136,11 +139,19 @@ def _compare_outputs(
     destinations.writes("output", options.html, "--html", suffix=".html")
     destinations.check()
     sizes = bytes_of(source_files(model)), bytes_of(files)
-    samples = samples_for(model, data, images, options.threads)
-    labels_ignored = contradiction(model, samples, options.label_output, Backend(options.threads))
+    model = runnable(model)
+    alignment = Alignment(model, CpuBackend(options.threads))
+    given = samples_for(model, data, images, options.threads)
+    samples, indices = alignment.samples(given), list(range(len(given)))
+    labels_ignored = contradiction(
+        alignment.pinned(model), samples, options.label_output, Backend(options.threads)
+    )
+    del model
+    gc.collect()
     comparing = CompareOptions(options.label_output, labels_ignored is None, options.threads)
-    session, indices = default_session(export, options.threads), list(range(len(samples)))
-    comparison = compare_models(model, export, samples, indices, comparing, progress, session)
+    measurement = Measurement(original, alignment, samples, indices, comparing, options.seed, progress)
+    session = default_session(export, options.threads)
+    comparison = measurement.compare(export, session)
     report = CompareReport(
         **vars(comparison),
         float_bytes=sizes[0],
@@ -148,14 +159,13 @@ def _compare_outputs(
         labels_ignored=labels_ignored,
         training=training,
     )
-    del model
     gc.collect()
-    timed = next(samples.batches(indices[: options.batch_size], options.batch_size))
+    timed = next(given.batches(indices[: options.batch_size], options.batch_size))
     try:
         *_, report.latency = time_in_turns(default_session(original, options.threads), session, timed)
     except QuantizeError as error:  # onnxruntime may refuse a float model whose faults our loader repairs.
         logger.warning("the report has no latency: %s", error)
-    return report, samples
+    return report, measurement
 
 
 def _about(path: Path) -> tuple[list[Path], History | None]:
@@ -173,18 +183,13 @@ def _apply_gate(report: CompareReport, least: float) -> None:
 
 
 def _add_layers(
-    report: CompareReport,
-    original: Path,
-    export: Path,
-    samples: Samples,
-    options: ReportOptions,
-    progress: Progress,
+    report: CompareReport, export: Path, measurement: Measurement, options: ReportOptions
 ) -> None:
     # The weights of the models loaded so far sit in reference cycles.
     gc.collect()
     examining = ExamineOptions(options.layer_samples, seed=options.seed, threads=options.threads)
     try:
-        report.diagnosis = examine(original, export, samples, examining, progress)
+        report.diagnosis = measurement.examine(export, examining)
     except QuantizeError as error:
         logger.warning("the report has no figures by layer: %s", error)
         return

@@ -160,8 +160,9 @@ def sensitivity(
     given, graph = dict(locals()), open_model(model)
     if not any(quantizers_in(graph.graph)):
         graph = rewrite(graph, RewriteOptions())
-    source = Job(graph, data, options_among(ImageOptions, given), threads).source(SAMPLES_TO_PROBE, seed)
-    return {name_of(quantizer.x): each for quantizer, each in measure_sensitivities(graph, source).items()}
+    job = Job(graph, data, options_among(ImageOptions, given), threads)
+    found = measure_sensitivities(job.alignment.pinned(graph), job.source(SAMPLES_TO_PROBE, seed))
+    return {name_of(quantizer.x): each for quantizer, each in found.items()}
 
 
 def quantize_model(

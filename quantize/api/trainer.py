@@ -46,7 +46,7 @@ class Trainer:
             images = ImageOptions(mean, std, bgr, resize, preprocess)
             job = Job(open_model(graph), data, images, threads, ranks=self._ranks)
             self._loop = job.start_training(options)
-        self._run, self._samples = self._loop.run, job.samples
+        self._run, self._job = self._loop.run, job
 
     @property
     def steps_taken(self) -> int:
@@ -77,7 +77,9 @@ class Trainer:
         if isinstance(batch, tuple | list) and batch and is_array(batch[-1]):
             batch = [batch]
         with self._ranks.together():
-            return self._loop.step(None if batch is None else open_more(batch, self._samples))
+            if batch is None:
+                return self._loop.step(None)
+            return self._loop.step(self._job.alignment.samples(open_more(batch, self._job.samples)))
 
     def validate(self) -> float:
         """The current state's loss on the held-out samples. It changes nothing, not even the best state."""
@@ -100,7 +102,7 @@ class Trainer:
         """
         with self._ranks.together():
             self._loop.require_whole_state()
-            model = open_model(self._run.model)
+            model = open_model(self._job.model)
             report, state = self._run.outcome()
             if not best:
                 report.best_step, state = report.steps, self._run.fit.current()

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from quantize.calibration.source import Source
 from quantize.data.conversion import stored_type
 from rewrites.topology import reads
-from rewrites.values import Array, find_values, name_of
+from rewrites.values import Array, name_of
 
 
 class Sweep:
@@ -29,7 +29,8 @@ class Sweep:
         for node in model.graph:
             for value in reads(node):
                 self._awaited.setdefault(value, set()).add(node)
-        inputs = find_values(model.graph, source.samples.signature.names)
+        fed = source.samples.signature.names
+        inputs = [x for x in model.graph.inputs if x.name in fed or not x.is_initializer()]
         self._batches = self._store(inputs, (batch.inputs for batch in source.batches()))
 
     def arrays(self, value: ir.Value) -> Iterator[Array]:

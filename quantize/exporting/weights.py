@@ -14,7 +14,7 @@ from quantize.graph.quantizer import Quantizer, is_quantizer
 from quantize.planning.importing.scaled_weights import CAST_WEIGHT
 from quantize.targets.target import Target
 from rewrites.editing import replace_uses, replace_value
-from rewrites.layers import WEIGHTED_OPS
+from rewrites.layers import ARITHMETIC_OPS, WEIGHTED_OPS
 from rewrites.values import Array, array_of, attribute, constant_of, input_of, is_op, producer_of
 
 
@@ -57,15 +57,19 @@ def float_uses_of_weights(pairs: Pairs) -> dict[Quantizer, list[FloatUse]]:
     if not pairs.target.conventions.runs_in_onnxruntime:
         return found
     for node in pairs.op.graph.all_nodes():
-        if not is_op(node, *WEIGHTED_OPS) or is_op(node, "Gather") or _reads_integers(node, pairs.target):
+        takes_weights = is_op(node, *WEIGHTED_OPS, *ARITHMETIC_OPS) and not is_op(node, "Gather")
+        if not takes_weights or _reads_integers(node, pairs.target):
             continue
         for index, value in enumerate(node.inputs):
             quantizer = None if value is None else _weight_behind(value)
             if quantizer is None or quantizer.blocks or pairs.parameters[quantizer].zero_point.any():
                 continue
-            # For another tool's matrix product, onnxruntime has a kernel that its maker may have meant.
+            # For another tool's product or sum, onnxruntime has a kernel that its maker may have meant.
             is_theirs = quantizer.imported and CAST_WEIGHT not in node.metadata_props
-            if not (is_theirs and is_op(node, "Gemm", "MatMul")) and not quantizer.grid.is_float8:
+            if (
+                not (is_theirs and is_op(node, "Gemm", "MatMul", *ARITHMETIC_OPS))
+                and not quantizer.grid.is_float8
+            ):
                 found[quantizer].append(FloatUse(node, index))
     return found
 

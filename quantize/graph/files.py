@@ -10,6 +10,7 @@ from quantize.graph.record import expose_updates
 from rewrites.bodies import attach_bodies
 from rewrites.builder import DOMAIN
 from rewrites.loading import ModelSource, load_model
+from rewrites.passes.normalize import flatten
 from rewrites.passes.opset import with_opset
 from rewrites.saving import save_model
 from rewrites.signatures import opset_for_bodies
@@ -30,6 +31,17 @@ def open_model(source: ModelSource) -> ir.Model:
     if any(node.domain == DOMAIN for node in model.graph.all_nodes()):
         model = with_opset(model, max(LOWEST_OPSET, opset_for_bodies(model.graph)))
     return model
+
+
+def open_reference(source: ModelSource) -> ir.Model:
+    """A float model to measure against."""
+    return runnable(open_model(source))
+
+
+def runnable(model: ir.Model) -> ir.Model:
+    """onnxruntime has no layers for bfloat16, so a model with such weights is replaced by one in float32."""
+    is_narrow = any(value.dtype == ir.DataType.BFLOAT16 for value in model.graph.initializers.values())
+    return flatten(model.clone(), LOWEST_OPSET) if is_narrow else model
 
 
 def finished(model: ir.Model) -> ir.Model:

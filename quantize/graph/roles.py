@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
 import onnx_ir as ir
 
 from quantize.graph.dataflow import origin_of
+from quantize.graph.pinning import EXPOSED, PINNED
 from quantize.graph.quantizer import is_quantizer
 from quantize.graph.record import model_outputs
+from quantize.graph.selections import is_layer
 from rewrites.errors import QuantizeError, suggest
 from rewrites.values import Array, attribute, input_of, is_float, is_op, name_of, rank_of, required_inputs
 
@@ -19,7 +21,7 @@ _PADDING_MASK = "attention_mask"
 _EMBEDDING_NAMES = re.compile("embed|hidden_state|pooler|feature", re.IGNORECASE)
 
 # What an output holds decides how its error is measured. None leaves that to its numbers.
-OutputKind = Literal["classes", "embedding", "values"]
+OutputKind = Literal["classes", "embedding", "lengths", "values"]
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Head:
     def class_axis(self, scores: Array) -> int | None:
         """The axis of classes, if any, inferred without labels from its kind or from a rank of 2."""
         is_known = self.kind == "classes"
-        if scores.ndim < 2 or self.kind == "embedding" or not (is_known or scores.ndim == 2):
+        if scores.ndim < 2 or not (is_known or (scores.ndim == 2 and (self.kind is None or self.activation))):
             return None
         axis = self.axis if is_known else 1
         return axis if scores.shape[axis] > 1 else None
@@ -62,13 +64,22 @@ class Roles:
     def of(cls, graph: ir.Graph) -> Self:
         has_mask = any(value.name == _PADDING_MASK for value in required_inputs(graph))
         heads: dict[ir.Value, Head] = {}
+        selected = _selected_tensors(graph)
         for output in model_outputs(graph):
             scores = _look_through(output, "ArgMax", "Cast", "Identity")
             # A file need not state the types of its inner tensors.
             is_scores = is_float(scores) or (scores.type is None and (is_float(output) or _argmax_of(output)))
+            exposed = node.metadata_props.get(EXPOSED) if (node := output.producer()) else None
             # Scores that are themselves an output take that output's name, not the name of their ArgMax.
-            if is_scores and scores.producer() is not None and (scores not in heads or is_float(output)):
-                heads[scores] = _head_for(output, scores)
+            takes_name = scores not in heads or (is_float(output) and not exposed)
+            if not is_scores or scores.producer() is None or not takes_name:
+                continue
+            head = _head_for(output, scores)
+            if exposed == "lengths":
+                head = Head(head.name, head.scores, head.scores, kind="lengths")
+            elif head.kind is None and (exposed == "cause" or scores in selected):
+                head = replace(head, kind="values")
+            heads[scores] = head
         return cls(_PADDING_MASK if has_mask else None, list(heads.values()))
 
     def labelled_head(self, name: str | None) -> Head | None:
@@ -95,6 +106,15 @@ def positions_in(tensor: Array, real_tokens: Array | None) -> Array | None:
     if real_tokens is None or tensor.ndim != 3 or tensor.shape[:2] != real_tokens.shape:
         return None
     return real_tokens[..., None]
+
+
+def _selected_tensors(graph: ir.Graph) -> set[ir.Value]:
+    """The tensors that are made of what a pinned selection picked, such as rows of boxes. They hold no classes."""
+    selected = {value for value in graph.inputs if PINNED in value.metadata_props}
+    for node in graph if selected else ():
+        if not is_layer(node) and not selected.isdisjoint(node.inputs):
+            selected.update(node.outputs)
+    return selected
 
 
 def _head_for(output: ir.Value, scores: ir.Value) -> Head:

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
 from quantize.data import Batch, Samples
 from quantize.graph.labels import IGNORED_LABEL, LabelLayout
+from quantize.graph.pinning import pinned_selections
 from quantize.graph.record import model_outputs
 from quantize.graph.roles import Roles
 from quantize.metrics.fidelity import Fidelity, OutputError
@@ -20,7 +22,7 @@ from quantize.runtime.progress import Progress
 from rewrites.editing import keep_outputs
 from rewrites.errors import QuantizeError
 from rewrites.processes import new_session
-from rewrites.program import CPU_PROVIDERS, SessionSettings, explained
+from rewrites.program import CPU_PROVIDERS, SessionSettings, explained, to_numpy, to_ort
 from rewrites.values import Array, name_of, required_inputs
 
 _BATCH_SIZE = 8
@@ -44,6 +46,8 @@ class Comparison:
     sqnr_db: dict[str, float | None] = field(default_factory=dict)
     # The error of each output, by the measure that suits it.
     errors: dict[str, OutputError] = field(default_factory=dict)
+    # The tensors that hold an index or a length which layers decide. Both models ran with the float model's.
+    selections: list[str] = field(default_factory=list)
 
     @property
     def far_outputs(self) -> list[str]:
@@ -68,9 +72,18 @@ def open_session(path: Path, options: ort.SessionOptions) -> ort.InferenceSessio
 
 
 def run_session(session: ort.InferenceSession, names: Iterable[str], batch: Batch) -> dict[str, Array]:
+    """Feed the session those of the batch's inputs that it has."""
     names = list(names)
+    known = {each.name for each in (*session.get_inputs(), *session.get_overridable_initializers())}
+    feeds = {name: to_ort(array) for name, array in batch.inputs.items() if name in known}
     with explained("onnxruntime cannot run the model"):
-        return dict(zip(names, session.run(names, batch.inputs) if names else (), strict=True))
+        results = session.run_with_ort_values(names, feeds) if names else []
+        return widened({name: to_numpy(y) for name, y in zip(names, results, strict=True) if y.is_tensor()})
+
+
+def widened(outputs: Mapping[str, Array]) -> dict[str, Array]:
+    """NumPy does not count bfloat16 as a float, so such outputs become float32."""
+    return {name: y.astype(np.float32) if y.dtype == ml_dtypes.bfloat16 else y for name, y in outputs.items()}
 
 
 class Noise:
@@ -157,7 +170,10 @@ def compare_models(
     session: ort.InferenceSession | None = None,
     sample_outputs: SampleOutputs | None = None,
 ) -> Comparison:
-    """Compare the file with the float model, which is modified in place. `session` is the file's, if it is open."""
+    """Compare the file with the float model, which is modified in place. `session` is the file's, if it is open.
+
+    The two models and the samples must have gone through one `Alignment`.
+    """
     roles = Roles.of(reference.graph)
     head = roles.labelled_head(options.label_output)
     session = session or default_session(path, options.threads)
@@ -171,7 +187,7 @@ def compare_models(
         start = time.perf_counter()
         got = run_session(session, names, batch)
         sample_outputs.seconds = min(sample_outputs.seconds, (time.perf_counter() - start) / batch.count)
-        wanted = program.run(batch.inputs)
+        wanted = widened(program.run(batch.inputs))
         if seen < _BATCH_SIZE:
             sample_outputs.wanted.append(wanted)
             sample_outputs.got.append(got)
@@ -216,6 +232,7 @@ def compare_models(
         accuracy=accuracies[1].result(),
         sqnr_db=noise.sqnr_db(),
         errors=errors,
+        selections=pinned_selections(reference.graph),
     )
 
 

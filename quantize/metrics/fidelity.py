@@ -15,9 +15,14 @@ from rewrites.layers import MASK_MAGNITUDE
 from rewrites.values import Array
 
 # The error that calibration aims to stay under. docs/compare.md says what these mean in agreement and cosine.
-TOLERANCES: dict[OutputKind, float] = {"classes": 0.003, "embedding": 0.011, "values": 0.01}
+TOLERANCES: dict[OutputKind, float] = {
+    "classes": 0.003,
+    "embedding": 0.011,
+    "lengths": 0.0005,
+    "values": 0.01,
+}
 # Beyond this, an output is far from float.
-LIMITS: dict[OutputKind, float] = {"classes": 0.03, "embedding": 0.05, "values": 0.05}
+LIMITS: dict[OutputKind, float] = {"classes": 0.03, "embedding": 0.05, "lengths": 0.05, "values": 0.05}
 # A rounded probability may be 0 where the float one is not.
 _SMALLEST_PROBABILITY = 1e-7
 _MOST_ELEMENTS_AT_ONCE = 1 << 22
@@ -28,7 +33,7 @@ class OutputError:
     """The error of one output.
 
     Attributes:
-        kind: "classes", "embedding" or "values".
+        kind: "classes", "embedding", "lengths" or "values".
         error: Relative to how much the float output varies: 0 is exact, and a constant output has about 1.
         uncertainty: The standard error of that mean over the samples.
         kl_divergence: For classes, the mean KL divergence from the float model's predictions, in nats.
@@ -98,6 +103,8 @@ def _views_for(head: Head, example: Array) -> list[_View]:
         return [_View(ClassMeasure(), class_axis)]
     if head.kind == "embedding" and rank > 1 and example.shape[-1] > 1:
         return [_View(EmbeddingMeasure(), -1)]
+    if head.kind == "lengths":
+        return [_View(ChannelMeasure("lengths"), None)]
     # The channels come first in some layouts and last in others, so both axes count.
     views = [
         _View(ChannelMeasure(), axis) for axis in (None, *dict.fromkeys((-1, 1 - rank) if rank > 1 else ()))

@@ -4,7 +4,7 @@ Each measure gives every sample's error relative to how much the float output va
 its input scores about 1. Arrays are [samples, positions, channels], and `weights` is 0 at padded positions.
 """
 
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _WIDEST_MARGIN, _HIGHEST_TEMPERATURE = 3.0, 1000.0
 
 
 class Measure(Protocol):
-    kind: ClassVar[OutputKind]
+    kind: OutputKind
 
     def add(self, wanted: Array, got: Array, weights: Array) -> None: ...
 
@@ -78,7 +78,7 @@ class ClassMeasure:
     both are first softened by the temperature that limits the float model's margin.
     """
 
-    kind: ClassVar[OutputKind] = "classes"
+    kind: OutputKind = "classes"
 
     def __init__(self) -> None:
         self._divergences: list[Array] = []
@@ -126,7 +126,7 @@ def _lengths(vectors: Array) -> Array:
 class EmbeddingMeasure:
     """The squared distance of the unit vectors, 2 (1 - cosine), over their variance around the mean direction."""
 
-    kind: ClassVar[OutputKind] = "embedding"
+    kind: OutputKind = "embedding"
 
     def __init__(self) -> None:
         self._distances: list[Array] = []
@@ -159,9 +159,8 @@ class EmbeddingMeasure:
 class ChannelMeasure:
     """Each channel's squared error over its own variance. Their root mean square lets a few bad ones show."""
 
-    kind: ClassVar[OutputKind] = "values"
-
-    def __init__(self) -> None:
+    def __init__(self, kind: OutputKind = "values") -> None:
+        self.kind = kind
         # For each sample and channel: the float output's mean and variance, and the mean squared error.
         self._figures: list[Array] = []
 

@@ -13,7 +13,7 @@ from typing import Annotated, TypeAlias
 import onnxruntime as ort
 
 from quantize.calibration.options import Standing
-from quantize.diagnosis.examining import ExamineOptions, examine
+from quantize.diagnosis.examining import ExamineOptions
 from quantize.diagnosis.findings import Diagnosis
 from quantize.graph.files import finished, open_model
 from quantize.metrics.comparison import Comparison, default_session
@@ -184,7 +184,7 @@ class Gate:
         measured = self._measurement
         options = ExamineOptions(None, _MULTIPLICATIONS, measured.seed, measured.options.threads)
         try:
-            found = examine(measured.original, path, measured.samples, options, measured.progress)
+            found = measured.examine(path, options)
         except QuantizeError:
             found = Diagnosis()
         saturating = [each.name for each in found.layers if each.can_saturate]

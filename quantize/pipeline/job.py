@@ -14,11 +14,13 @@ from quantize.calibration.stage import Acceptance, calibrate_in_place
 from quantize.data import Data, ImageOptions, Samples, open_more, require_variation
 from quantize.exporting.stage import require_quantizers
 from quantize.graph.feeding import samples_for
-from quantize.graph.files import open_model
+from quantize.graph.files import open_model, runnable
 from quantize.graph.labels import LabelLayout
 from quantize.graph.modes import float_model
+from quantize.graph.pinning import pinned_selections
 from quantize.graph.quantizer import quantizers_in
 from quantize.graph.roles import Roles
+from quantize.metrics.alignment import Alignment
 from quantize.pipeline.checkpoints.checkpoint import Checkpoint, CheckpointWriter
 from quantize.pipeline.checkpoints.fingerprint import (
     Fingerprint,
@@ -32,6 +34,7 @@ from quantize.pipeline.checkpoints.signals import Signals
 from quantize.pipeline.destinations import Destinations
 from quantize.pipeline.log import check_log
 from quantize.pipeline.loop import Loop
+from quantize.pipeline.preflight import check_normalization, check_validity
 from quantize.planning.rewriter import rewrite
 from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.progress import QUIET, Progress
@@ -88,7 +91,10 @@ class Job:
         self.model_files, self.files = source_files(model), files or Destinations()
         self.files.reads(*self.model_files, data)
         self.came_quantized = any(node.op_type == "DequantizeLinear" for node in model.graph)
+        self._images, self._progress, self._ranks = images, progress, ranks
+        self._backend = CpuBackend(ranks.threads(threads))
         self._origin: Fingerprint = {}
+        original = model if rewriting is None else runnable(model).clone()
         if rewriting is not None:
             assert training is not None
             self.files.reads(rewriting.plan)
@@ -106,24 +112,42 @@ class Job:
         # Whether a gate is measured on these samples, which takes more of them than a summary does.
         self.holds_out_for_gate = False
         self.has_resumed = False
-        self._images, self._progress, self._ranks = images, progress, ranks
-        self._backend = CpuBackend(ranks.threads(threads))
+        self.alignment = Alignment(original, self._backend)
+        if rewriting is not None:
+            check_validity(model)
+            if not self.came_quantized and not any(quantizers_in(original.graph)):
+                check_normalization(original, model, self.samples, self.alignment, self._backend)
+
+    @property
+    def _pinned(self) -> ir.Model:
+        """The model in the form that is measured and trained."""
+        return self.alignment.pinned(self.model)
+
+    @property
+    def _data(self) -> tuple[Samples, Samples | None]:
+        """The samples and the validation samples for the pinned model."""
+        validation = None if self.validation is None else self.alignment.samples(self.validation)
+        return self.alignment.samples(self.samples), validation
+
+    @property
+    def measured_samples(self) -> Samples:
+        return self.alignment.samples(self.validation or self.samples)
 
     def labels_fit(self, label_output: str | None) -> bool:
         """Whether the labels, if there are any, are classes of an output. A loss graph may take other labels."""
         try:
-            check_labels(self.model, self.validation or self.samples, label_output, self._backend)
+            check_labels(self._pinned, self.measured_samples, label_output, self._backend)
         except QuantizeError:
             return False
         return True
 
     def has_classes(self, label_output: str | None, uses_labels: bool) -> bool:
         """Whether the output that labels would belong to picks a class, so that it has an agreement."""
-        head = Roles.of(self.model.graph).labelled_head(label_output)
+        model, samples = self._pinned, self.measured_samples
+        head = Roles.of(model.graph).labelled_head(label_output)
         if head is None:
             return False
-        probe = self._backend.open(float_model(self.model, original=False, outputs=[head.scores]))
-        samples = self.validation or self.samples
+        probe = self._backend.open(float_model(model, original=False, outputs=[head.scores]))
         batch = next(samples.batches([0], 1))
         (scores,) = probe.run(batch.inputs).values()
         if uses_labels and batch.labels is not None:
@@ -132,11 +156,13 @@ class Job:
 
     def labels_contradicted(self, label_output: str | None) -> str | None:
         """Why the float model plainly contradicts the labels, if it does."""
-        return contradiction(self.model, self.validation or self.samples, label_output, self._backend)
+        return contradiction(self._pinned, self.measured_samples, label_output, self._backend)
 
     def source(self, limit: int, seed: int) -> Source:
         indices = spread_sample(len(self.samples), limit, seed)
-        return Source(self.samples, indices, seed, self._backend, self._progress, self._ranks)
+        return Source(
+            self.alignment.samples(self.samples), indices, seed, self._backend, self._progress, self._ranks
+        )
 
     def calibrate(self, options: CalibrateOptions) -> CalibrationReport:
         self._require_agreement(options, None)
@@ -145,7 +171,7 @@ class Job:
         # A user who asks for few bits expects a loss, which training is to make up for.
         if has_free_widths and options.average_bits is None:
             held_out = self._sources(options.seed)[1].at_most(_SAMPLES_TO_WARN)
-            for name, error in errors_on(self.model, held_out).items():
+            for name, error in errors_on(self._pinned, held_out).items():
                 if error.is_far:
                     logger.warning("the output '%s' is far from the float model's; train the graph", name)
         return report
@@ -167,9 +193,11 @@ class Job:
     def _calibrate(self, options: CalibrateOptions) -> CalibrationReport:
         require_variation(self.samples)
         source, held_out = self._sources(options.seed)
+        model = self.alignment.pinned(self.model, reversible=True)
         report = calibrate_in_place(
-            self.model, options, source.at_most(options.calibration_samples), held_out, self.accepts
+            model, options, source.at_most(options.calibration_samples), held_out, self.accepts
         )
+        self.model = self.alignment.unpinned(model)
         report.held_out_samples = len(self.samples) - len(source.indices)
         if self._ranks.size > 1:
             # All ranks used the same sums, but another processor may have rounded differently since.
@@ -202,10 +230,17 @@ class Job:
         return self._loop(self._start(options, None), Signals(options.checkpoint is not None))
 
     def _loop(self, start: _Start, signals: Signals) -> Loop:
-        data = self.samples, self.validation
         # A gate is measured on all that calibration held out, so training must not see those either.
         kept = self.calibration.held_out_samples if self.calibration and self.holds_out_for_gate else 0
-        run = Run(self.model, data, start.options, self._backend, self._ranks, start.saved, kept)
+        run = Run(
+            self._pinned,
+            self._data,
+            self._pinned_options(start.options),
+            self._backend,
+            self._ranks,
+            start.saved,
+            kept,
+        )
         return Loop(run, start.writer, signals, self._ranks, self._progress)
 
     def _start(self, options: TrainOptions, calibration: CalibrateOptions | None) -> _Start:
@@ -247,6 +282,19 @@ class Job:
         self.open_validation(options)
         return replace(options, teacher=opened(options.teacher), loss_graph=opened(options.loss_graph))
 
+    def _pinned_options(self, options: TrainOptions) -> TrainOptions:
+        if not isinstance(options.teacher, ir.Model):
+            return options
+        teacher = self.alignment.pinned(options.teacher)
+        if lacking := {each.name for each in self.alignment.selections} - set(
+            pinned_selections(teacher.graph)
+        ):
+            raise QuantizeError(
+                f"the outputs depend on the selection '{min(lacking)}', which the teacher lacks; "
+                "give the model's own float form as the teacher, or none"
+            )
+        return replace(options, teacher=teacher)
+
     def _check(self, options: TrainOptions) -> None:
         self.files.writes("checkpoint", options.checkpoint)
         self.files.writes("log", options.log)
@@ -258,7 +306,7 @@ class Job:
             raise QuantizeError(
                 f"{self._ranks.size} ranks cannot share a batch of {options.batch_size}; raise the batch size"
             )
-        check_training(self.model, (self.samples, self.validation), options, self._backend)
+        check_training(self._pinned, self._data, self._pinned_options(options), self._backend)
         if options.steps == 0 and (options.teacher, options.loss_graph) != (None, None):
             logger.warning("without steps, a teacher or a loss graph changes nothing")
 

@@ -1,12 +1,18 @@
 """The float model and the samples that an export is measured against."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx_ir as ir
 import onnxruntime as ort
 
 from quantize.data import Samples
-from quantize.graph.files import open_model
+from quantize.diagnosis.examining import ExamineOptions, examine
+from quantize.diagnosis.findings import Diagnosis
+from quantize.graph.files import open_reference
+from quantize.metrics.alignment import Alignment
 from quantize.metrics.comparison import CompareOptions, Comparison, SampleOutputs, compare_models
 from quantize.runtime.progress import QUIET, Progress
 from rewrites.loading import ModelSource
@@ -15,6 +21,8 @@ from rewrites.loading import ModelSource
 @dataclass(frozen=True)
 class Measurement:
     original: ModelSource
+    alignment: Alignment
+    # They have gone through the alignment.
     samples: Samples
     indices: list[int]
     options: CompareOptions
@@ -25,7 +33,17 @@ class Measurement:
         self, path: Path, session: ort.InferenceSession, kept: SampleOutputs | None = None
     ) -> Comparison:
         """Compare the file, whose default session this is, with the float model."""
-        original = open_model(self.original)
-        return compare_models(
-            original, path, self.samples, self.indices, self.options, self.progress, session, kept
-        )
+        with self._pinned(path) as (original, file):
+            own = session if file == path else None
+            return compare_models(
+                original, file, self.samples, self.indices, self.options, self.progress, own, kept
+            )
+
+    def examine(self, path: Path, options: ExamineOptions) -> Diagnosis:
+        with self._pinned(path) as (original, file):
+            return examine(original, file, self.samples, options, self.progress)
+
+    @contextlib.contextmanager
+    def _pinned(self, path: Path) -> Iterator[tuple[ir.Model, Path]]:
+        with self.alignment.file(path) as file:
+            yield self.alignment.pinned(open_reference(self.original)), file

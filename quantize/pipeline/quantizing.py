@@ -82,8 +82,8 @@ class Quantization:
         needs_samples = bool(options.gate.min_agreement) or options.gate.needs_labels
         job.holds_out_for_gate = needs_samples and job.validation is None
         comparing = CompareOptions(options.training.label_output, self._uses_labels(), options.threads)
-        samples = job.validation or job.samples
-        self._measurement = Measurement(original, samples, [], comparing, options.training.seed, progress)
+        samples, seed = job.measured_samples, options.training.seed
+        self._measurement = Measurement(original, job.alignment, samples, [], comparing, seed, progress)
         self._gate = Gate(options.gate, self._measurement)
         self._require_figures()
 
@@ -172,8 +172,11 @@ class Quantization:
         standing = Standing.MISSED
         if self._ranks.leads:
             with tempfile.TemporaryDirectory(prefix="onnx-qat-") as folder:
-                file = ModelFile(Path(folder, "candidate.onnx"))
-                write_checked(export_in_place(candidate.clone(), self._options.rewriting.format), file)
+                file, plain = (
+                    ModelFile(Path(folder, "candidate.onnx")),
+                    self._job.alignment.unpinned(candidate.clone()),
+                )
+                write_checked(export_in_place(plain, self._options.rewriting.format), file)
                 session = default_session(file.path, self._options.threads)
                 comparison = self._measured_after(None)[0].compare(file.path, session)
                 standing = self._gate.standing(comparison, session)

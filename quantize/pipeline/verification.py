@@ -21,6 +21,7 @@ from quantize.metrics.comparison import (
     first_batches,
     open_session,
     run_session,
+    widened,
 )
 from quantize.pipeline.gate import SAFE_EXPORT
 from quantize.pipeline.measurement import Measurement
@@ -42,8 +43,8 @@ logger = logging.getLogger("onnx_qat")
 class Verification:
     """Keeps the eval graph's outputs for the first few samples, and compares the export's with them."""
 
-    def __init__(self, measurement: Measurement, roles: Roles) -> None:
-        self._roles = roles
+    def __init__(self, measurement: Measurement) -> None:
+        self._roles = Roles(None, [])
         self._measurement, self._threads = measurement, measurement.options.threads
         self._batches = first_batches(measurement.samples, measurement.indices)
         self._simulated: list[dict[str, Array]] = []
@@ -53,7 +54,8 @@ class Verification:
     def simulate(self, graph: ir.Model) -> None:
         """Record the eval graph's outputs. Call before the export. The graph is modified in place to its eval graph."""
         make_eval_graph(graph, target_of(graph.graph).narrowest_range)
-        self._simulated = self._run(graph.clone())
+        graph = self._measurement.alignment.pinned(graph)
+        self._roles, self._simulated = Roles.of(graph.graph), self._run(graph.clone())
         # An imported original rounds as the graph does, so the usual noise is measured against an unrounded copy.
         if any(quantizer.imported for quantizer in quantizers_in(graph.graph)):
             self._unrounded = self._run(float_model(graph, original=False))
@@ -63,7 +65,7 @@ class Verification:
         if not model.graph.outputs:
             return []
         program = CpuBackend(self._threads).open(model)
-        return [program.run(batch.inputs) for batch in self._batches]
+        return [widened(program.run(batch.inputs)) for batch in self._batches]
 
     def measure(self, path: Path, session: ort.InferenceSession) -> Comparison:
         """Compare the file with float. Refuse it if it is wrong in itself, and warn if only onnxruntime errs."""
@@ -88,7 +90,8 @@ class Verification:
         return None
 
     def _explain(self, path: Path, mismatch: str) -> None:
-        plain = open_session(path, SessionSettings(threads=self._threads, optimize=False).options())
+        with self._measurement.alignment.file(path) as pinned:
+            plain = open_session(pinned, SessionSettings(threads=self._threads, optimize=False).options())
         unfused = [run_session(plain, self._simulated[0], batch) for batch in self._batches]
         if gross := self._mismatch(unfused, _GROSS_SHARE):
             raise QuantizeError(

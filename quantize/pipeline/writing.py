@@ -13,7 +13,6 @@ import onnxruntime as ort
 
 from quantize.exporting.stage import export_in_place
 from quantize.graph.files import finished
-from quantize.graph.roles import Roles
 from quantize.metrics.comparison import Comparison, default_session
 from quantize.metrics.latency import Latency
 from quantize.pipeline.measurement import Measurement
@@ -71,7 +70,7 @@ def export_checked(
 ) -> Export:
     """Export a graph, which must not be used afterwards, and check the result as docs/exporting.md says."""
     is_timed = file is not None and target_of(graph.graph).conventions.runs_in_onnxruntime
-    verification = None if measurement is None else Verification(measurement, Roles.of(graph.graph))
+    verification = None if measurement is None else Verification(measurement)
     if verification is not None:
         verification.simulate(graph)
     export = Export(export_in_place(graph, format))

@@ -52,7 +52,8 @@ def make_plan(model: ir.Model, options: RewriteOptions) -> Planned:
     live_norms, warnings = [], []
     if record.target is None:
         # For tf.contrib.quantize, an Identity node is an activation.
-        model = flatten(model, LOWEST_OPSET, keep_identities=target.conventions.follows_tensorflow)
+        conventions = target.conventions
+        model = flatten(model, LOWEST_OPSET, conventions.follows_tensorflow, conventions.runs_in_onnxruntime)
         warnings = check_model(target, model.graph)
         if not record.stored_names() and (imported := import_plan(model, target, options)) is not None:
             imported.warnings += warnings

@@ -17,7 +17,7 @@ from quantize.targets.options import DEFAULT_BITS
 from quantize.targets.saturation import ANY_BYTES
 from quantize.targets.target import Target
 from rewrites.builder import DOMAIN
-from rewrites.layers import LINEAR_OPS, WEIGHTED_OPS, is_learned, weights_of
+from rewrites.layers import LINEAR_OPS, WEIGHTED_OPS, is_learned, stored_behind, weights_of
 from rewrites.topology import only_reader
 from rewrites.values import input_of, is_float, is_op
 
@@ -126,6 +126,16 @@ def _weights_only(planner: Planner, node: ir.Node) -> None:
         planner.plan.left_float[node] = "it has no integer kernel, so only its weights are integers"
 
 
+def _has_computed_weight(planner: Planner, node: ir.Node) -> bool:
+    return node not in planner.attention and bool(stored_behind(node))
+
+
+def _computed_weight(planner: Planner, node: ir.Node) -> None:
+    for weight in stored_behind(node):
+        planner.weight(weight.reader, weight, None)
+    planner.plan.left_float[node] = "its weight is computed at run time, from a tensor stored as integers"
+
+
 def _float_weights(planner: Planner, node: ir.Node) -> None:
     planner.plan.left_float[node] = f"{planner.target.name} cannot load its weights as integers"
 
@@ -164,6 +174,7 @@ def rules_for(target: Target) -> list[PlacementRule]:
     rectifiers = [] if conventions.propagates_pairs else ["Relu"]
     return [
         PlacementRule(target.float_weights, _float_weights, _has_weights, rounds_activations=False),
+        PlacementRule(LINEAR_OPS, _computed_weight, _has_computed_weight, rounds_activations=False),
         PlacementRule(target.layers, _layer),
         PlacementRule(lookups, _integer_lookup, _has_weights),
         PlacementRule(WEIGHTED_OPS, _weights_only, _has_weights, rounds_activations=False),

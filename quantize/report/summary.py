@@ -136,6 +136,9 @@ def _comparison_lines(
         ", which the model was fitted to; new ones will show more error" if measured_on == "given" else ""
     )
     lines = [("Measured on", samples + caveat)]
+    if comparison.selections:
+        varying = f"the size or order of the outputs varies with {first_few(comparison.selections)}"
+        lines.append(("Selection", f"{varying}, which both models took from {reference} for these figures"))
     if comparison.agreement is not None:
         margin = f"give or take {100 * (comparison.agreement_uncertainty or 0):.2f}"
         lines.append(("Agreement", f"{comparison.agreement:.2%} with {reference}, {margin}"))

@@ -89,8 +89,8 @@ class Run:
         rates = choose_learning_rates(model.graph, math.sqrt(require_finite(error, 0)), options.learning_rate)
         frozen = frozen_variables(model, options.freeze)
         rates = {name: rate for name, rate in rates.items() if name not in frozen}
-        if saved is not None and options.freeze:
-            # Frozen variables stay frozen, even if the patterns matched more in the release that saved them.
+        if saved is not None:
+            # What the release that saved the run did not train stays frozen.
             rates = {name: rate for name, rate in rates.items() if name in saved.variables}
         self._objective: TrainingObjective = built_in
         if options.loss_graph is not None:
@@ -107,7 +107,7 @@ class Run:
     def _resume(self, saved: Snapshot) -> tuple[FitState, dict[str, Array]]:
         self._feed.skip(saved.state.step)
         if self._objective.teacher is not None:
-            self._objective.teacher.cache.restore(saved.teacher_outputs)
+            self._objective.teacher.restore(saved.teacher_outputs)
         return saved.state, saved.variables
 
     def _report_at_start(self, frozen_by_user: set[str]) -> TrainReport:

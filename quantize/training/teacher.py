@@ -1,6 +1,6 @@
 """The float model's outputs, which are computed once per sample as far as memory allows."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -65,6 +65,12 @@ class Teacher:
             for index, row in enumerate(rows if self._separable else ()):
                 self.cache.keep(row, [y[index : index + 1] for y in outputs])
         return outputs
+
+    def restore(self, arrays: Mapping[str, Array]) -> None:
+        """Fill the cache from a checkpoint, unless the release that saved it saw other heads in the model."""
+        self.cache.restore(arrays)
+        if any(len(outputs) != len(self._heads) for outputs in self.cache.outputs.values()):
+            self.cache.restore({})
 
     def shapes(self, batch: Batch) -> list[tuple[int, ...]]:
         """Return the outputs' shapes. Unless those depend on the data, the model runs only for new input shapes."""

@@ -32,7 +32,11 @@ def use_lowest_versions(model: ir.Model, at_least: int) -> None:
     """Lower the versions in place. A node whose values have unknown types may keep its version."""
     current, nodes = model.opset_imports[""], list(model.graph.all_nodes())
     if not model.functions:
-        needed = (_first_opset(node, current, at_least) for node in nodes if not node.domain)
+        needed = (
+            _first_opset(node, current, at_least)
+            for node in nodes
+            if not node.domain and onnx.defs.has(node.op_type, current)
+        )
         model.opset_imports[""] = max(needed, default=min(at_least, current))
     opset = onnx.helper.make_opsetid("", model.opset_imports[""])
     types = {

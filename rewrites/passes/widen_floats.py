@@ -19,7 +19,7 @@ def widen_floats(model: ir.Model) -> None:
         replaced.add(ir.DataType.DOUBLE)
     outputs = {value: value.dtype for value in graph.outputs if value.dtype in replaced}
     for value in graph.initializers.values():
-        if value.dtype in replaced:
+        if value.dtype in replaced and not value.is_graph_input():
             assign(value, array_of(value).astype(np.float32))
     for node in graph.all_nodes():
         _widen_attributes(node, replaced)

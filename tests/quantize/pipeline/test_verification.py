@@ -12,9 +12,11 @@ import pytest
 import quantize
 from quantize.data import ImageOptions, open_samples
 from quantize.exporting.stage import export_in_place
+from quantize.metrics.alignment import Alignment
 from quantize.metrics.comparison import CompareOptions
 from quantize.pipeline import timing, writing
 from quantize.pipeline.measurement import Measurement
+from quantize.runtime.backend import Backend
 from rewrites.values import array_of, assign, input_of
 from tests.quantize.diagnosis import by_hand
 from tests.quantize.diagnosis.by_hand import FLOAT, X
@@ -33,7 +35,9 @@ def faulty_export(graph, format="qdq", factor=2):
 def calibrated(model, data, **settings):
     graph = quantize.calibrate(quantize.create_training_graph(model, **settings), data, calibrator="minmax")
     samples = open_samples(data, list(graph.graph.inputs), ImageOptions())
-    return graph, Measurement(model, samples, list(range(len(samples))), CompareOptions(threads=1))
+    return graph, Measurement(
+        model, Alignment(graph, Backend(1)), samples, list(range(len(samples))), CompareOptions(threads=1)
+    )
 
 
 def measure(graph, reference):
