@@ -1,6 +1,7 @@
 """Replaces each Q/DQ pair of a model by a planned, frozen quantizer with the same scale and zero point."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -37,6 +38,8 @@ def import_plan(model: ir.Model, target: Target, options: RewriteOptions) -> Pla
     fold_constants(model, keep_qdq=True)
     infer_shapes(model)
     regions = list(qdq_regions_in(graph))
+    if options.activation_bits is None:
+        regions = [replace(region, is_widened=_is_too_narrow(region, target)) for region in regions]
     rounded = [region for region in regions if not region.is_bias]
     if not rounded:
         return None
@@ -60,6 +63,14 @@ def import_plan(model: ir.Model, target: Target, options: RewriteOptions) -> Pla
                 "its integers cannot be simulated, so it stays as it is and passes no gradient"
             )
     return plan
+
+
+def _is_too_narrow(region: QdqRegion, target: Target) -> bool:
+    """Whether the target lacks the width that an activation's Clip leaves. It can still run the Clip."""
+    keeps_clip = not region.source.is_initializer() and region.stored.axis is None
+    return (
+        keeps_clip and region.first_clamp is not None and region.grid.num_bits not in target.activation_bits
+    )
 
 
 def _reason_to_start_anew(regions: list[QdqRegion], target: Target, options: RewriteOptions) -> str | None:
@@ -140,9 +151,15 @@ class _Importer:
 
     def _constant(self, region: QdqRegion) -> ir.Value:
         source, stored = region.source, region.stored
-        key = (source, *stored.key)
+        key = (source, region.used_levels, *stored.key)
         if key not in self._weights:
             numbers = stored.dequantized(array_of(source)) if region.is_stored else array_of(source)
+            if region.first_clamp is not None:
+                # Such floats are left over from training. Only their levels are the model, and fit to teach it.
+                scale, zero_point = stored.against(numbers.shape)
+                numbers = stored.dequantized(
+                    np.clip(np.rint(numbers / scale) + zero_point, *region.used_levels)
+                )
             x = self._weights[key] = self._op.initializer(f"{source.name}/float32", numbers)
             if region.is_bias:
                 self.plan.imported_biases[x] = ImportedBiasSpec(stored.scale)

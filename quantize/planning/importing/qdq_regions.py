@@ -1,7 +1,7 @@
 """Finds where a QDQ model holds integers. Nothing here edits the graph."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -24,6 +24,8 @@ class QdqRegion:
     # The inner nodes move or clamp the integers, and the ends are the DequantizeLinear nodes.
     inner: list[ir.Node]
     ends: list[ir.Node]
+    # Whether the grid has all levels of the type, and a Clip on the floats keeps to the used ones.
+    is_widened: bool = False
 
     @property
     def source(self) -> ir.Value:
@@ -39,8 +41,8 @@ class QdqRegion:
 
     @property
     def first_clamp(self) -> ir.Node | None:
-        """The Clip that alone reads an activation's QuantizeLinear, if any. That is how a narrow grid is written."""
-        reader = None if self.source.is_initializer() else only_reader(self.start.outputs[0])
+        """The Clip that alone reads the QuantizeLinear, if any. That is how a narrow grid is written."""
+        reader = None if self.is_stored else only_reader(self.start.outputs[0])
         return reader if is_op(reader, "Clip") else None
 
     @property
@@ -54,7 +56,7 @@ class QdqRegion:
 
     @property
     def grid(self) -> Grid:
-        return self.stored.grid(self.used_levels)
+        return self.stored.grid(self.stored.levels if self.is_widened else self.used_levels)
 
 
 def qdq_regions_in(graph: ir.Graph) -> Iterator[QdqRegion]:
@@ -100,14 +102,28 @@ def _follow(
     stored = parameters[0]
     if stored is None or any(each is None or each.key != stored.key for each in parameters):
         return None
-    if inner and (stored.axis is not None or any(_pads_with_other(node, stored) for node in inner)):
+    region = QdqRegion(start, stored, inner, ends)
+    # Moving the integers would move their channels too.
+    moves = any(node is not region.first_clamp for node in inner)
+    if (moves and stored.axis is not None) or any(_pads_with_other(node, stored) for node in inner):
         return None
     is_plain_bias = (
         ends == [start] and not stored.zero_point.any() and len(input_of(start, 0).shape or ()) <= 1
     )
     if stored.dtype == ir.DataType.INT32 and not is_plain_bias:
         return None
-    return QdqRegion(start, stored, inner, ends)
+    return region if region.first_clamp is None else _with_clamp_in_grid(region)
+
+
+def _with_clamp_in_grid(region: QdqRegion) -> QdqRegion | None:
+    """Only an activation with one scale keeps a Clip on its floats. Elsewhere the grid must end where the Clip does."""
+    is_weight = region.source.is_initializer()
+    if not is_weight and region.stored.axis is None:
+        return region
+    if (stored := region.stored.clamped(*region.used_levels)) is not None:
+        return replace(region, stored=stored)
+    # A weight still starts from its clamped levels.
+    return region if is_weight else None
 
 
 def _pads_with_other(node: ir.Node, stored: StoredParameters) -> bool:

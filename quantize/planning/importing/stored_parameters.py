@@ -16,6 +16,9 @@ _TYPES = ("INT4", "UINT4", "INT8", "UINT8", "INT16", "UINT16", "INT32", "FLOAT8E
 
 @dataclass(frozen=True, eq=False)
 class StoredParameters(QdqParameters):
+    # The first and the last level, where a Clip on the integers leaves just those of a narrower grid.
+    clamp: tuple[int, int] | None = None
+
     @classmethod
     def importable(cls, node: ir.Node) -> Self | None:
         """The node's parameters. None unless they are constant and our quantizers can reproduce them."""
@@ -35,10 +38,22 @@ class StoredParameters(QdqParameters):
             fits = len(x.shape) == 2 and x.is_initializer()
         return replace(found, axis=found.axis % len(x.shape)) if fits else None
 
+    def clamped(self, first: int, last: int) -> Self | None:
+        """The parameters for only these levels. None unless one of our grids has as many, and can hold zero."""
+        bits = (last - first).bit_length()
+        fills_grid = bits >= 2 and last - first >= (1 << bits) - 2 and self.dtype.is_integer()
+        holds_zero = first <= self.zero_point.min() and self.zero_point.max() <= last
+        return replace(self, clamp=(first, last)) if fills_grid and holds_zero else None
+
     def grid(self, used: tuple[int, int]) -> Grid:
         """The grid with the same levels. The `used` levels show if the tool kept to fewer bits than the type has."""
         if self.dtype.is_floating_point():
             return FLOAT8
+        if self.clamp is not None:
+            first, last = self.clamp
+            bits = (last - first).bit_length()
+            symmetric = last == (1 << (bits - 1)) - 1 and first < 0 and not self.zero_point.any()
+            return Grid(bits, last - first < (1 << bits) - 1, symmetric, "onnx")
         if self.dtype.is_signed() and not self.zero_point.any():
             bits = max(max(used[1], -used[0] - 1).bit_length() + 1, 2)
             if not max(used[1], -used[0]) >= (1 << (bits - 1)) - 1 > 0:
@@ -54,9 +69,10 @@ class StoredParameters(QdqParameters):
             (each.T if self.block_size and self.axis == 0 else each).ravel()
             for each in (self.scale, self.zero_point)
         )
-        offset = 0 if grid.signed else self.levels[0]
+        first = (self.clamp or self.levels)[0]
+        offset = 0 if grid.signed else first - grid.levels[0]
         span = scale * np.float32(grid.levels[1] if grid.signed else grid.steps)
-        low = (offset - zero_point) * scale
+        low = (first - zero_point) * scale
         best_low, best_high = (-span, span) if grid.signed else (low, low + span)
         # The product and the later division each round, so a neighbouring span may be the one that gives the scale.
         for neighbour in (np.nextafter(span, np.float32(0)), np.nextafter(span, np.float32(np.inf))):

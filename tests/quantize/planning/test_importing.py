@@ -10,6 +10,7 @@ from onnxruntime.quantization import QuantType
 import quantize
 from quantize import QuantizeError
 from quantize.cli import main
+from quantize.graph.quantizer import quantizers_in
 from quantize.graph.record import Record
 from quantize.operators.grid import NUMPY
 from quantize.planning.importing.stored_parameters import StoredParameters
@@ -340,3 +341,59 @@ def test_the_summary_does_not_call_a_quantized_input_float(tmp_path, capsys):
     assert main(["quantize", *map(str, files)]) == 0
     out = capsys.readouterr().out
     assert ("with the input" in out, "with float" in out) == (True, False)
+
+
+def clipped(dtype, first, last, zero, by_channel):
+    """Quantize, Clip, Dequantize on the input and on a float weight, some of whose values lie beyond the Clip."""
+    shape = (8,) if by_channel else ()
+    return parse(
+        """g (float[N, 8] x) => (float[N, 8] y) {
+            xq = QuantizeLinear (x, s, z)
+            xc = Clip (xq, first, last)
+            xd = DequantizeLinear (xc, s, z)
+            wq = QuantizeLinear <axis = 0> (w, s, z)
+            wc = Clip (wq, first, last)
+            wd = DequantizeLinear <axis = 0> (wc, s, z)
+            y = Gemm <transB = 1> (xd, wd, b)
+        }""",
+        13,
+        s=np.random.default_rng(0).uniform(0.1, 0.3, shape),
+        z=np.full(shape, zero, dtype),
+        first=dtype(first),
+        last=dtype(last),
+        w=normal(1, 8, 8),
+        b=normal(2, 8),
+    )
+
+
+@pytest.mark.covering
+@pytest.mark.parametrize("by_channel", [False, True])
+@pytest.mark.parametrize(
+    "levels",
+    [
+        (np.int8, -7, 7, 0),
+        (np.int8, -8, 7, 0),
+        (np.int8, -8, 7, -2),
+        (np.int8, 0, 15, 0),
+        (np.uint8, 0, 15, 6),
+        (np.uint8, 0, 14, 7),
+    ],
+    ids=str,
+)
+def test_a_clip_between_the_pair_narrows_the_grid(levels, by_channel):
+    model, data = clipped(*levels, by_channel), {"x": normal(3, 32, 8)}
+    assert_round_trip(model, data, fused_alike=False)
+    graph = quantize.create_training_graph(model)
+    (weight,) = (each for each in quantizers_in(graph.graph) if each.is_weight)
+    assert tuple(np.add(weight.grid.levels, weight.imported.offset)) == levels[1:3]
+    assert weight.x.name in quantize.collections(graph)["trainable_variables"]
+    assert not [
+        x for x in initializers(quantize.export(graph)).values() if x.dtype.kind == "f" and x.ndim > 1
+    ]
+
+
+@pytest.mark.parametrize("ends", [(-3, 5), (-1, 1)], ids=["of no grid", "too narrow for the target"])
+def test_other_clips_keep_their_results(ends):
+    assert_round_trip(
+        clipped(np.int8, *ends, 0, by_channel=False), {"x": normal(3, 32, 8)}, fused_alike=False
+    )
