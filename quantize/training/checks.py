@@ -46,7 +46,7 @@ def check_training(
         elif options.loss is None and samples.guessed_key is not None:
             # Training says itself that it leaves them out.
             if not options.steps and (cause := contradiction(model, each, options.label_output, backend)):
-                logger.warning("no accuracy is measured by the key '%s', as %s", samples.guessed_key, cause)
+                logger.warning("the key '%s' is not used as labels: %s", samples.guessed_key, cause)
         elif (loss := options.loss_for(samples.labelled)) != "distill":
             if not each.labelled:
                 raise QuantizeError(

@@ -56,7 +56,7 @@ def contradiction(
         return f"the folders {_some(folders)} are splits of a data set, and not classes"
     answers = _answers(model, head, samples, Teacher(model, [head], backend, teacher, marks_padding=False))
     if answers is None and not folders:
-        return f"the labels under the key '{samples.guessed_key}' do not fit the output '{head.name}'"
+        return f"the values of '{samples.guessed_key}' do not fit the output '{head.name}'"
     if answers is None:
         return (
             f"the {len(folders)} folders {_some(folders)} do not fit the classes of the output '{head.name}'"
