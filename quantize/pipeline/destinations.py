@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rewrites.errors import QuantizeError
-from rewrites.saving import check_writable, data_file_of
+from rewrites.saving import check_data_file, check_utf8, check_writable, data_file_of, real_path
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,17 @@ class Destinations:
     def writes_model(self, path: Path, external_data: bool) -> None:
         """Register a model, and any existing data file beside it, which a large model would replace unasked."""
         self.writes("output", path, "-o")
-        if not path.is_dir() and (external_data or data_file_of(path).is_file()):
+        check_writable(path)
+        check_utf8(real_path(path))
+        if external_data:
+            check_data_file(path)
+        if external_data or os.path.isfile(data_file_of(path)):  # noqa: PTH113 - the name may be too long
             self.writes("output", data_file_of(path), "-o")
 
     def check(self) -> None:
         """Refuse an output that would replace one of the other files, or that cannot be written."""
         for number, output in enumerate(self._outputs):
+            check_writable(output.path, output.what)
             taken = [("input", path) for path in self._inputs if path.exists()]
             taken += [("input", output.path)] if self._lies_in_an_input_folder(output) else []
             taken += [(each.what, each.path) for each in self._outputs[:number]]
@@ -55,7 +60,6 @@ class Destinations:
                         f"the {output.what} would replace the {other} '{path}'; "
                         f"choose another name for {output.setting}"
                     )
-            check_writable(output.path, output.what)
 
     def _lies_in_an_input_folder(self, output: _Output) -> bool:
         if output.suffix in (None, output.path.suffix) or not output.path.exists():
@@ -67,4 +71,4 @@ def _is_same(one: Path, other: Path) -> bool:
     try:
         return one.samefile(other)
     except OSError:
-        return os.path.realpath(one) == os.path.realpath(other)
+        return real_path(one) == real_path(other)

@@ -12,8 +12,8 @@ _START = b'{"step": '
 
 
 def check_log(path: Path) -> None:
-    """Refuse a path that holds anything but an earlier log."""
-    with _explained(path), contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+    """Refuse a path that holds anything but an earlier log, or a log that is read-only."""
+    with _explained(path), contextlib.suppress(FileNotFoundError), path.open("rb+") as file:
         if not _START.startswith(file.read(len(_START))):
             raise QuantizeError(f"'{path}' exists and is not a training log; choose another name for the log")
 
