@@ -2,21 +2,25 @@
 
 import contextlib
 import io
+import logging
 import signal
-import sys
 import threading
+import traceback
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from quantize.cli.arguments import parse_arguments
-from quantize.cli.commands import run_command
-from quantize.cli.terminal import plain_text, print_summary, watching
+from quantize.cli.commands import is_shared, run_command
+from quantize.cli.terminal import plain_text, print_message, print_result, summary_text, watching
 from quantize.pipeline.gate import AccuracyError
-from quantize.runtime.mpi import is_first_on_its_machine, launched_ranks
+from quantize.runtime.launch import Launch
 from rewrites.errors import QuantizeError
 
-_GATE_MISSED, _BAD_INPUT = 1, 2
+_GATE_MISSED, _BAD_INPUT, _DEFECT = 1, 2, 3
 _INTERRUPTED, _TERMINATED = 128 + signal.SIGINT, 128 + signal.SIGTERM
+
+logger = logging.getLogger("onnx_qat")
 
 
 class _Terminated(KeyboardInterrupt):
@@ -24,21 +28,13 @@ class _Terminated(KeyboardInterrupt):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    prints = True
+    launch = Launch()
     try:
-        try:
-            ranks = launched_ranks()
-        except QuantizeError:
-            prints = is_first_on_its_machine()
-            raise
-        prints = ranks.leads
-        with ranks.together(), contextlib.redirect_stdout(sys.stdout if prints else io.StringIO()):
-            arguments = parse_arguments(argv)
-        with _raising_on_sigterm(), watching(prints) as progress:
-            summary = run_command(arguments, progress, ranks)
-    except QuantizeError as error:
-        status = _GATE_MISSED if isinstance(error, AccuracyError) else _BAD_INPUT
-        message = f"error: {plain_text(str(error))}"
+        return _run(argv, launch)
+    except AccuracyError as error:
+        status, message = _GATE_MISSED, f"error: {plain_text(str(error))}"
+    except (QuantizeError, OSError) as error:
+        status, message = _BAD_INPUT, f"error: {plain_text(str(error))}"
     except MemoryError:
         status = _BAD_INPUT
         message = (
@@ -48,13 +44,42 @@ def main(argv: Sequence[str] | None = None) -> int:
         status, message = _TERMINATED, "terminated"
     except KeyboardInterrupt:
         status, message = _INTERRUPTED, "interrupted"
-    else:
-        if prints:
-            print_summary(summary, as_json=arguments.json)
-        return summary.exit_status
-    if prints:
-        print(message, file=sys.stderr)
+    except Exception:
+        # Python would exit with 1, which a script would take for a missed gate.
+        lines = "\n".join(map(plain_text, traceback.format_exc().splitlines()))
+        status, message = _DEFECT, f"{lines}\nerror: that is a defect of onnx-qat; please report it"
+    if launch.prints:
+        print_message(message)
     return status
+
+
+def _run(argv: Sequence[str] | None, launch: Launch) -> int:
+    arguments: Namespace | QuantizeError
+    try:
+        with contextlib.redirect_stdout(io.StringIO()) as answer:
+            arguments = parse_arguments(argv)
+    except SystemExit:  # --help and --version
+        if launch.prints:
+            print_result(answer.getvalue())
+        raise
+    except QuantizeError as error:
+        arguments = error
+    ranks = launch.join(shares_work=isinstance(arguments, Namespace) and is_shared(arguments))
+    if ranks is None:
+        return 0
+    with ranks.together():
+        # This comes after joining, or the ranks with good arguments would wait for this one.
+        if isinstance(arguments, QuantizeError):
+            raise arguments
+    with _raising_on_sigterm(), watching(launch.prints) as progress:
+        if launch.is_used_up and is_shared(arguments):
+            logger.warning(
+                "rank 0 works alone, as an earlier program has used MPI; give each its own mpiexec"
+            )
+        summary = run_command(arguments, progress, ranks)
+    if launch.prints:
+        print_result(summary_text(summary, as_json=arguments.json))
+    return summary.exit_status
 
 
 @contextlib.contextmanager

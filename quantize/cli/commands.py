@@ -150,9 +150,14 @@ _FOR_THE_LEADER: dict[str, Callable[[Namespace, Progress], Summary]] = {
 }
 
 
+def is_shared(arguments: Namespace) -> bool:
+    """Whether ranks share the command's work."""
+    return arguments.command in _SHARED
+
+
 def run_command(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
     """Run the command and return its summary, which is complete only on rank 0."""
     with ranks.together():
-        if arguments.command in _SHARED:
+        if is_shared(arguments):
             return replace(_SHARED[arguments.command](arguments, progress, ranks), ranks=ranks.size)
         return _FOR_THE_LEADER[arguments.command](arguments, progress) if ranks.leads else Summary()

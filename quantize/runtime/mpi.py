@@ -5,7 +5,6 @@ thus reaches the others wherever they wait, and all of them exit cleanly.
 """
 
 import contextlib
-import os
 import platform
 import time
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ import numpy as np
 
 from quantize.runtime.ranks import ALONE, Ranks
 from rewrites.errors import QuantizeError
+from rewrites.processes import usable_cores
 from rewrites.values import Array
 
 if TYPE_CHECKING:
@@ -29,9 +29,6 @@ _FAILED, _GATHERING, _BROADCASTING, _LEAVING = -1, -2, -3, -4
 _SPIN_SECONDS, _LONGEST_NAP_SECONDS = 0.001, 0.02
 # Chunks keep MPI's own buffer in the cache: a sum of 47 MB took a third of the time that it took in one piece.
 _NUMBERS_AT_ONCE = 1 << 20
-# These variables are set by MPICH and its relatives, by Open MPI, and by Slurm with PMIx.
-_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-_LOCAL_RANK_VARIABLES = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "PMI_RANK", "PMIX_RANK")
 
 
 class MpiRanks(Ranks):
@@ -62,7 +59,7 @@ class MpiRanks(Ranks):
 
     def threads(self, wanted: int) -> int:
         """This rank's number of threads. By default, ranks that may run on the same cores divide them."""
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        cores = usable_cores()
         place = platform.node(), cores
         neighbours = self.gather(place).count(place)
         return wanted or max(len(cores) // neighbours, 1)
@@ -93,7 +90,7 @@ class MpiRanks(Ranks):
             except BaseException as interruption:
                 error = interruption
         # The others are in the middle of an exchange that this rank will never finish.
-        self._communicator.Abort(130 if isinstance(error, KeyboardInterrupt) else 1)
+        self._communicator.Abort(130 if isinstance(error, KeyboardInterrupt) else 2)
 
     @contextlib.contextmanager
     def _exchange(self, purpose: int) -> Iterator[None]:
@@ -132,32 +129,3 @@ def ranks_of(communicator: "Communicator | None") -> Ranks:
             f"the communicator is {communicator!r}; pass one of mpi4py's, such as MPI.COMM_WORLD"
         )
     return MpiRanks(communicator) if communicator.size > 1 else ALONE
-
-
-def launched_ranks() -> Ranks:
-    """The processes that a launcher such as mpiexec started together with this one."""
-    # Without PMIx, the tasks of a Slurm step have nothing to do with each other.
-    count = _first_number(_SIZE_VARIABLES if "PMIX_RANK" in os.environ else _SIZE_VARIABLES[:2])
-    if count <= 1:
-        return ALONE
-    about = f"an MPI launcher started {count} ranks, but"
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise QuantizeError(
-            f"{about} mpi4py or its MPI library is missing; run pip install 'onnx-qat[mpi]', or start one process"
-        ) from error
-    if MPI.COMM_WORLD.size != count:
-        raise QuantizeError(
-            f"{about} mpi4py sees {MPI.COMM_WORLD.size}; use the mpiexec of mpi4py's MPI library"
-        )
-    return ranks_of(MPI.COMM_WORLD)
-
-
-def is_first_on_its_machine() -> bool:
-    """Whether this is the machine's first process, which reports the error if the ranks cannot find each other."""
-    return _first_number(_LOCAL_RANK_VARIABLES) == 0
-
-
-def _first_number(variables: tuple[str, ...]) -> int:
-    return next((int(text) for name in variables if (text := os.environ.get(name, "")).isdecimal()), 0)

@@ -6,7 +6,7 @@ from quantize.data import Batch
 
 
 class Progress:
-    """A reporter that shows nothing. The command passes a subclass that draws bars."""
+    """A reporter that shows nothing. The command passes a subclass that draws bars or prints lines."""
 
     def start(self, description: str, total: int) -> None:
         """Report that a stage with this much work begins."""

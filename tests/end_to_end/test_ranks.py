@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shlex
 import shutil
 import subprocess
 import sys
@@ -175,3 +176,29 @@ def test_a_bad_flag_on_one_rank_ends_the_job(tmp_path):
     line = [MPIEXEC, *command, ":", *command, "--newer"]
     done = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("error: on rank 1"), "--newer" in done.stderr) == (2, 1, True)
+
+
+COMMAND = shlex.join([sys.executable, "-m", "quantize"])
+TRAIN = f"{COMMAND} train graph.onnx --data data.npz --steps 1 -o trained.onnx"
+ON_RANK_1 = f"import os, sys; os.environ['PMI_RANK'] == '1' and sys.exit(os.system({TRAIN!r}) != 0)"
+
+
+@pytest.mark.full
+@pytest.mark.skipif(MPIEXEC is None or sys.platform != "linux", reason="needs Linux, mpich and mpi4py")
+@pytest.mark.parametrize(
+    ("program", "trained", "shared"),
+    [
+        (["sh", "-c", f"{COMMAND} plan model.onnx && {TRAIN} && {TRAIN}"], 2, 1),
+        ([sys.executable, "-c", f"from mpi4py import MPI; {ON_RANK_1}"], 1, 0),
+        ([sys.executable, "-c", ON_RANK_1], 1, 0),
+    ],
+    ids=["in a row", "from a rank that uses MPI", "from one that does not"],
+)
+def test_commands_that_the_launcher_did_not_start_itself(tmp_path, monkeypatch, program, trained, shared):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPIEXEC_TIMEOUT", str(DEADLINE_SECONDS))
+    onnx.save(two_layers(), "model.onnx")
+    np.savez("data.npz", **vectors(16))
+    assert main(["prepare", "model.onnx", "-o", "graph.onnx"]) == 0
+    done = subprocess.run([MPIEXEC, "-n", "2", *program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("Wrote"), done.stdout.count("Ranks")) == (0, trained, shared)
