@@ -1,10 +1,12 @@
 """Compute ahead of time what depends on no input, so that a weight behind a Cast or a Reshape is a weight."""
 
+import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import onnx_ir as ir
 
+from rewrites.errors import quoted
 from rewrites.inference import infer_node
 from rewrites.layers import LINEAR_OPS
 from rewrites.program import Program, RunError, SessionSettings
@@ -15,6 +17,12 @@ _RANDOM_OPS = ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomUni
 # A result may be larger than its operands only up to these numbers of elements.
 _LARGEST_EXPANSION = 1 << 16
 _LARGEST_EXPANDED_WEIGHT = 1 << 28
+# All results together may exceed that by this multiple of the model's own tensors.
+_MOST_COPIES = 3
+# Arithmetic on shapes is folded even beyond the limit.
+_LARGEST_SHAPE = 64
+
+logger = logging.getLogger("onnx_qat")
 
 
 def fold_constants(model: ir.Model, variables: Collection[str] = (), keep_qdq: bool = False) -> None:
@@ -22,16 +30,31 @@ def fold_constants(model: ir.Model, variables: Collection[str] = (), keep_qdq: b
     kept = ("QuantizeLinear", "DequantizeLinear") if keep_qdq else ()
     graph, opset = model.graph, model.opset_imports[""]
     candidates = list(graph.all_nodes())
+    room, left = _LARGEST_EXPANDED_WEIGHT + _MOST_COPIES * _elements(graph.initializers.values()), []
     while wave := [
         node for node in candidates if node.op_type not in kept and _is_foldable(node, variables, opset)
     ]:
-        results = _evaluate(wave, model)
+        if sum(_elements(node.outputs) for node in wave) > room:
+            # Folding only some would fill the memory, and still leave the others.
+            left += [node for node in wave if _elements(node.outputs) > _LARGEST_SHAPE]
+            wave = [node for node in wave if _elements(node.outputs) <= _LARGEST_SHAPE]
+        results = _evaluate(wave, model) if wave else {}
         readers: dict[ir.Node, None] = {}
         for node in wave:
             if all(value.name in results for value in node.outputs):
                 readers.update((reader, None) for value in node.outputs for reader in value.consumers())
-                _replace(graph, node, results)
+                room -= _elements(node.outputs)
+                room += _elements(_replace(graph, node, results))
         candidates = list(readers)
+    if left:
+        logger.warning(
+            "tensors that would take too much memory as constants are computed at run time, and are no weights: %s",
+            quoted([name_of(node.outputs[0]) for node in left]),
+        )
+
+
+def _elements(values: Iterable[ir.Value]) -> int:
+    return sum(math.prod(static_shape(value) or ()) for value in values)
 
 
 def _is_foldable(node: ir.Node, variables: Collection[str], opset: int) -> bool:
@@ -53,8 +76,7 @@ def _is_foldable(node: ir.Node, variables: Collection[str], opset: int) -> bool:
         return False
     makes_weight = any(is_op(reader, *LINEAR_OPS) for reader in node.outputs[0].consumers())
     allowed = _LARGEST_EXPANDED_WEIGHT if makes_weight else _LARGEST_EXPANSION
-    given = sum(math.prod(static_shape(value) or ()) for value in operands)
-    return sum(math.prod(shape or ()) for shape in shapes) <= max(allowed, given)
+    return _elements(node.outputs) <= max(allowed, _elements(operands))
 
 
 def _transposes_tied_weight(node: ir.Node) -> bool:
@@ -96,7 +118,8 @@ def _evaluate(nodes: list[ir.Node], model: ir.Model) -> dict[str, Array]:
         return _evaluate(nodes[:half], model) | _evaluate(nodes[half:], model)
 
 
-def _replace(graph: ir.Graph, node: ir.Node, results: dict[str, Array]) -> None:
+def _replace(graph: ir.Graph, node: ir.Node, results: dict[str, Array]) -> list[ir.Value]:
+    """Returns the initializers that only this node read, and that are gone with it."""
     operands = [value for value in node.inputs if value is not None]
     for value in node.outputs:
         folded = ir.Value(name=value.name)
@@ -105,6 +128,5 @@ def _replace(graph: ir.Graph, node: ir.Node, results: dict[str, Array]) -> None:
         graph.register_initializer(folded)
     assert node.graph is not None
     node.graph.remove(node, safe=True)
-    for value in operands:
-        if not value.uses() and not value.is_graph_output():
-            graph.initializers.pop(name_of(value), None)
+    unused = {name_of(value) for value in operands if not value.uses() and not value.is_graph_output()}
+    return [graph.initializers.pop(name) for name in unused if name in graph.initializers]
