@@ -30,6 +30,8 @@ _EXAMPLES = {
 
 # TOML knows only `true` and `false`, but people also write `True` and `FALSE`.
 _BOOLEAN = re.compile(r"^([^=\n]*=[ \t]*)(true|false)\b", re.IGNORECASE | re.MULTILINE)
+# Text from a web page has no-break spaces, which nobody can see. Those in a string belong to a name.
+_STRING_OR_NO_BREAK_SPACE = re.compile(r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*')|\xa0""")
 _INTRODUCTION = """\
 # A plan for onnx-qat: edit it, then pass it with --plan. It overrides the flags.
 # A rule picks nodes by `match`, a glob on names, or by `op_type`. Later rules win.
@@ -66,6 +68,7 @@ def _parse(path: Path) -> dict[str, Any]:
         raise QuantizeError("it is over 64 MB; pass a file that `onnx-qat plan -o` wrote")
     try:
         text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+        text = _STRING_OR_NO_BREAK_SPACE.sub(lambda found: found[1] or " ", text)
         return tomllib.loads(_BOOLEAN.sub(lambda found: found[1] + found[2].lower(), text))
     except UnicodeError:
         raise QuantizeError("it is not UTF-8 text; save it as UTF-8") from None

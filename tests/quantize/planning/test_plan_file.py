@@ -1,3 +1,4 @@
+import tomllib
 from pathlib import Path
 
 import onnx
@@ -65,6 +66,7 @@ def test_a_rule_can_ask_for_symmetry_on_either_target(prepare):
         lambda text: (
             text.replace("rule", "Rule").replace("weight_bits", "Weight-Bits").replace("Conv", "CONV")
         ),
+        lambda text: text.replace(" ", "\xa0"),
         lambda text: text.replace("false", "False").replace("true", "TRUE  # Yes."),
     ],
 )
@@ -90,6 +92,19 @@ def test_a_written_plan_gives_the_same_graph(tmp_path, monkeypatch, flags):
     assert onnx.load("again.onnx") == onnx.load("direct.onnx")
 
 
+def test_text_from_a_model_writes_no_rules(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, model = 'x"\r\n[[rule]]\nmatch = "*"\nweight_bits = 2 #\x7f\u2028', small_cnn()
+    model.graph.node[0].name = text
+    model.graph.node.append(onnx.helper.make_node(text, ["logits"], ["more"], "odd", domain="my"))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("more", onnx.TensorProto.FLOAT, ["N", 5]))
+    model.opset_import.append(onnx.helper.make_opsetid("my", 1))
+    onnx.save(model, "model.onnx")
+    assert main(["plan", "model.onnx", "--skip", "odd", "-o", "plan.toml"]) == 0
+    rules = tomllib.loads(Path("plan.toml").read_text())["rule"]
+    assert (len(rules), rules[0], rules[-1]) == (5, {"match": text}, {"match": "odd", "skip": True})
+
+
 def test_a_node_named_like_its_op_type_is_picked_alone(tmp_path):
     model = small_cnn()
     model.graph.node[0].name = "Conv"
@@ -107,6 +122,7 @@ def test_the_stored_sample_of_version_1(prepare):
     ("content", "cause"),
     [
         ('[[rule]]\nmatch = "head/gem"', "did you mean 'head/gemm'"),
+        ('[[rule]]\nmatch = "a\xa0b"', "'a\xa0b' matches no node"),
         ('[[rule]]\nop_type = "Cnov"', "did you mean 'Conv'"),
         ('[[rule]]\nmatch = "head/*"\nop_type = "Conv"', r"no node that matches 'head/\*'"),
         (
