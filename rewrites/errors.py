@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 _NAMES_SHOWN = 3
+# Converters join the names of fused nodes, which gives thousands of characters.
+_LONGEST_NAME = 120
 
 
 class QuantizeError(ValueError):
@@ -15,7 +17,12 @@ class QuantizeError(ValueError):
 def describe(node: ir.Node) -> str:
     """A node as messages name it: `Conv node 'stem'`."""
     op_type = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-    return f"{op_type} node '{node.name or node.outputs[0].name}'"
+    return f"{op_type} node '{shortened(node.name or node.outputs[0].name or '')}'"
+
+
+def shortened(name: str) -> str:
+    kept = _LONGEST_NAME // 2 - 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[:kept]}...{name[-kept:]}"
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
@@ -35,7 +42,7 @@ def one_line(error: BaseException) -> str:
 
 def first_few(names: list[str]) -> str:
     rest = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+    return ", ".join(map(shortened, names[:_NAMES_SHOWN])) + (f" and {rest} more" if rest > 0 else "")
 
 
 def quoted(names: list[str]) -> str:

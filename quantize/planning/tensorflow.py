@@ -9,7 +9,7 @@ from quantize.operators.grid import Grid
 from quantize.planning.plan import Placement, Plan, Use, is_fake_quantizer, is_quantized_already
 from quantize.planning.spec import Granularity, OwnRange, QuantizationSpec
 from quantize.targets.options import DEFAULT_BITS
-from rewrites.errors import describe
+from rewrites.errors import quoted
 from rewrites.layers import BIAS, Weight, weights_of
 from rewrites.values import input_of, is_op, optional_input
 
@@ -31,15 +31,26 @@ class _Match:
 
 def place(plan: Plan) -> None:
     matched: set[ir.Node | None] = set()
+    unmatched, residual = [], []
     for node in plan.graph.all_nodes():
         weight = _weight_of(node) if node.graph is plan.graph else None
         match = None if weight is None else _match(node)
         if weight is not None and match is not None:
             _place_layer(plan, match, weight)
             matched.update(vars(match).values())
+            if match.bias is not None and match.bias is not node and not _has_constant(match.bias):
+                residual.append(match.bias.name or "")
         elif weights_of(node) and node not in plan.excluded:
             plan.left_float[node] = "it matches none of tf.contrib.quantize's patterns"
-            plan.warnings.append(f"{describe(node)} stays float: {plan.left_float[node]}")
+            unmatched.append(node.name or "")
+    if unmatched:
+        plan.warnings.append(
+            f"layers that match none of tf.contrib.quantize's patterns stay float: {quoted(unmatched)}"
+        )
+    if residual:
+        plan.warnings.append(
+            f"as in tf.contrib.quantize, an Add after a layer without a bias counts as its bias: {quoted(residual)}"
+        )
     for node in plan.graph:
         if is_op(node, "Add", "Mul") and node not in matched and _follows_quantizer(plan, node):
             readers = node.outputs[0].consumers()
@@ -113,8 +124,6 @@ def _place_layer(plan: Plan, match: _Match, weight: Weight) -> None:
         placement = plan.placements.get(weight.value) or _place_weight(plan, weight, f"{scope}weights_quant")
         assert placement.uses is not None
         placement.uses.append((weight.reader, weight.reader_input))
-    if match.bias not in (None, layer) and match.bias is not None:
-        _warn_of_residual_bias(plan, layer, match.bias)
     name = f"{_scope_of(layer, levels_up=1) if match.bypass else scope}act_quant"
     _place_activation(plan, match.activation or match.bias or layer, name, symmetric, initial_min=0.0)
     if match.bias is not None and match.bypass is not None and match.bypass not in plan.excluded:
@@ -134,11 +143,8 @@ def _place_weight(plan: Plan, weight: Weight, name: str) -> Placement:
     return plan.add(Placement(name, weight.value, spec, [], is_weight=True))
 
 
-def _warn_of_residual_bias(plan: Plan, layer: ir.Node, add: ir.Node) -> None:
-    if not any(value is not None and value.is_initializer() for value in add.inputs):
-        plan.warnings.append(
-            f"{describe(add)} counts as the bias of {describe(layer)}, which has none, as in tf.contrib.quantize"
-        )
+def _has_constant(add: ir.Node) -> bool:
+    return any(value is not None and value.is_initializer() for value in add.inputs)
 
 
 def _place_activation(

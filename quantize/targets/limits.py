@@ -9,7 +9,7 @@ import onnx_ir as ir
 from quantize.targets.built_in import BUILT_IN
 from quantize.targets.options import DEFAULT_BITS, ExportFormat, LayerSettings, RewriteOptions
 from quantize.targets.target import Target
-from rewrites.errors import QuantizeError, describe
+from rewrites.errors import QuantizeError, describe, first_few
 from rewrites.options import check_choice
 from rewrites.topology import bodies_of
 from rewrites.values import required_inputs, static_shape
@@ -107,9 +107,12 @@ def check_model(target: Target, graph: ir.Graph) -> list[str]:
         raise QuantizeError(
             f"{target.name} cannot run {describe(node)}; export the model without control flow"
         )
+    free = [
+        f"'{value.name}' {value.shape}" for value in required_inputs(graph) if static_shape(value) is None
+    ]
+    if not free:
+        return []
     return [
-        f"{target.name} needs fixed shapes, and the input '{value.name}' has {value.shape}; "
-        "fix its sizes in the file, or when you load it"
-        for value in required_inputs(graph)
-        if static_shape(value) is None
+        f"{target.name} needs fixed shapes for the inputs; fix the sizes of {first_few(free)} in the file, "
+        "or when you load it"
     ]

@@ -140,8 +140,12 @@ def test_placement(nodes, wanted):
 @pytest.mark.parametrize(
     ("nodes", "complaint"),
     [
-        ('["lone"] m = MatMul (x, w) y = Sigmoid (m)', "'lone' stays float"),
-        ('m = MatMul (x, w) ["skip"] y = Add (m, x)', "'skip' counts as the bias"),
+        ('["lone"] m = MatMul (x, w) y = Sigmoid (m)', "stay float: 'lone'"),
+        (
+            '["a"] m = MatMul (x, w) s = Sigmoid (m) ["b"] n = MatMul (s, w) y = Sigmoid (n)',
+            "float: 'a', 'b'",
+        ),
+        ('m = MatMul (x, w) ["skip"] y = Add (m, x)', "counts as its bias: 'skip'"),
     ],
 )
 def test_what_tensorflow_passes_over_in_silence_is_reported(caplog, nodes, complaint):

@@ -122,7 +122,7 @@ def test_qnn_has_no_tiny_range():
 
 def test_qnn_warns_of_free_sizes(caplog):
     quantize.create_training_graph(small_cnn(), "qnn")
-    assert "qnn needs fixed shapes, and the input 'image'" in caplog.text
+    assert "qnn needs fixed shapes for the inputs; fix the sizes of 'image'" in caplog.text
 
 
 def test_openvino_shares_scales_and_zero_points():
