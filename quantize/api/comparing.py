@@ -5,7 +5,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -34,6 +34,8 @@ from rewrites.options import Flag, check_count, check_share, options_among
 from rewrites.saving import bytes_of, replacing, save_model
 
 _TIMED_BATCH_SIZE = 8
+# A gate that cannot be measured is refused after this many samples, and not after all.
+_SAMPLES_TO_PROBE = 32
 _flag = partial(Flag, "report")
 
 logger = logging.getLogger("onnx_qat")
@@ -151,6 +153,9 @@ def _compare_outputs(
     comparing = CompareOptions(options.label_output, labels_ignored is None, options.threads)
     measurement = Measurement(original, alignment, samples, indices, comparing, options.seed, progress)
     session = default_session(export, options.threads)
+    if options.min_agreement is not None and len(indices) > _SAMPLES_TO_PROBE:
+        probe = replace(measurement, indices=indices[:_SAMPLES_TO_PROBE], progress=QUIET)
+        _required(probe.compare(export, session).agreement)
     comparison = measurement.compare(export, session)
     report = CompareReport(
         **vars(comparison),
@@ -174,12 +179,16 @@ def _about(path: Path) -> tuple[list[Path], History | None]:
 
 
 def _apply_gate(report: CompareReport, least: float) -> None:
-    if report.agreement is None:
+    report.min_agreement, report.passed = least, _required(report.agreement) >= least
+
+
+def _required(agreement: float | None) -> float:
+    if agreement is None:
         raise QuantizeError(
             "--min-agreement needs an output with classes; name one with --label-output, "
             "or gate on the report's verdict or errors"
         )
-    report.min_agreement, report.passed = least, report.agreement >= least
+    return agreement
 
 
 def _add_layers(

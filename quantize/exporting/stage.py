@@ -22,9 +22,8 @@ _INTEGER_LAYERS = ("ConvInteger", "MatMulInteger", "MatMulNBits", "QGemm")
 def export_in_place(model: ir.Model, format: ExportFormat = "qdq") -> ir.Model:
     """Return the export of a graph. The graph is modified in place and must not be used afterwards."""
     require_quantizers(model)
-    target, quantizers = target_of(model.graph), list(quantizers_in(model.graph))
-    widths = [quantizer.grid.num_bits for quantizer in quantizers if not quantizer.is_weight]
-    check_format(target, format, any(each.blocks for each in quantizers) or min(widths, default=8) > 8)
+    require_format(model, format)
+    target = target_of(model.graph)
     make_eval_graph(model, target.narrowest_range)
     for quantizer in quantizers_in(model.graph):
         if not quantizer.has_seen_data:
@@ -37,6 +36,13 @@ def export_in_place(model: ir.Model, format: ExportFormat = "qdq") -> ir.Model:
     use_lowest_versions(exported, LOWEST_OPSET)
     forget_shapes(exported)
     return exported
+
+
+def require_format(model: ir.Model, format: ExportFormat) -> None:
+    quantizers = list(quantizers_in(model.graph))
+    widths = [quantizer.grid.num_bits for quantizer in quantizers if not quantizer.is_weight]
+    without_bytes = any(each.blocks for each in quantizers) or min(widths, default=8) > 8
+    check_format(target_of(model.graph), format, without_bytes)
 
 
 def require_quantizers(model: ir.Model) -> None:

@@ -18,7 +18,7 @@ from quantize.diagnosis.findings import Diagnosis
 from quantize.graph.files import finished, open_model
 from quantize.metrics.comparison import Comparison, default_session
 from quantize.pipeline.measurement import Measurement
-from rewrites.errors import QuantizeError, quoted
+from rewrites.errors import QuantizeError, quoted, shortened
 from rewrites.options import Flag, check_share
 from rewrites.saving import save_model
 
@@ -113,10 +113,11 @@ class Gate:
         """
         checks = self._checks(comparison, session)
         faults = [each.finding for each in checks if each.standing == Standing.MISSED]
-        far = {name: _far_from_float(name, comparison) for name in comparison.far_outputs}
+        far = comparison.far_outputs
         way_out = "lower the gate" if faults else "write it anyway with --min-agreement 0"
         if must_be_close and not faults:
-            faults = [finding for name, finding in far.items() if not self._speaks_for(name, comparison)]
+            ungated = [name for name in far if not self._speaks_for(name, comparison)]
+            faults = [_far_from_float(ungated, comparison)] if ungated else []
         if not faults and not far:
             return [each.finding for each in checks]
         blame = self._blame(path, remedy)
@@ -124,8 +125,7 @@ class Gate:
             raise AccuracyError(
                 f"nothing was written: {' and '.join(faults)}{blame}; or {way_out}", comparison
             )
-        for each in far.values():
-            logger.warning("%s%s", each, blame)
+        logger.warning("%s%s", _far_from_float(far, comparison), blame)
         return [each.finding for each in checks]
 
     def _speaks_for(self, output: str, comparison: Comparison) -> bool:
@@ -191,13 +191,16 @@ class Gate:
         if found.fusion_is_to_blame and saturating:
             return f", mostly as onnxruntime's kernels can overflow in {quoted(saturating)}; {SAFE_EXPORT}"
         worst = found.culprits() or found.by_damage()[:3]
-        shares = ", ".join(f"'{each.name}' ({each.damage_share:.0%})" for each in worst)
+        shares = ", ".join(f"'{shortened(each.name)}' ({each.damage_share:.0%})" for each in worst)
         where = f"; most damage comes from {shares}" if worst else ""
         return f"{where}; {remedy}"
 
 
-def _far_from_float(name: str, comparison: Comparison) -> str:
+def _far_from_float(names: list[str], comparison: Comparison) -> str:
+    """Describe the worst of these outputs, and name a few of the others."""
+    name, *others = sorted(names, key=lambda each: -comparison.errors[each].error)
+    also = f", as with {quoted(others)}" if others else ""
     figures = [f"an error of {comparison.errors[name].error:.0%} of its variation"]
     if comparison.agreement is not None and len(comparison.errors) == 1:
         figures.append(f"{comparison.agreement:.0%} agreement")
-    return f"the output '{name}' is far from the float model's ({', '.join(figures)})"
+    return f"the output '{name}' is far from the float model's ({', '.join(figures)}){also}"

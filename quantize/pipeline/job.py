@@ -12,7 +12,7 @@ from quantize.calibration.options import CalibrateOptions, CalibrationReport
 from quantize.calibration.source import Source, spread_sample
 from quantize.calibration.stage import Acceptance, calibrate_in_place
 from quantize.data import Data, ImageOptions, Samples, open_more, require_variation
-from quantize.exporting.stage import require_quantizers
+from quantize.exporting.stage import require_format, require_quantizers
 from quantize.graph.feeding import samples_for
 from quantize.graph.files import open_model, runnable
 from quantize.graph.labels import LabelLayout
@@ -46,7 +46,7 @@ from quantize.training.default_loss import with_loss_for_import
 from quantize.training.history import remember_training
 from quantize.training.options import TrainOptions, TrainReport
 from quantize.training.run import Run, Snapshot, write_state
-from rewrites.errors import QuantizeError
+from rewrites.errors import QuantizeError, quoted
 from rewrites.loading import ModelSource, source_files
 from rewrites.options import check_count
 
@@ -114,6 +114,7 @@ class Job:
         self.has_resumed = False
         self.alignment = Alignment(original, self._backend)
         if rewriting is not None:
+            require_format(model, rewriting.format)
             check_validity(model)
             if not self.came_quantized and not any(quantizers_in(original.graph)):
                 check_normalization(original, model, self.samples, self.alignment, self._backend)
@@ -171,9 +172,8 @@ class Job:
         # A user who asks for few bits expects a loss, which training is to make up for.
         if has_free_widths and options.average_bits is None:
             held_out = self._sources(options.seed)[1].at_most(_SAMPLES_TO_WARN)
-            for name, error in errors_on(self._pinned, held_out).items():
-                if error.is_far:
-                    logger.warning("the output '%s' is far from the float model's; train the graph", name)
+            if far := [name for name, error in errors_on(self._pinned, held_out).items() if error.is_far]:
+                logger.warning("the graph is far from the float model in %s; train it", quoted(far))
         return report
 
     def held_out(self, seed: int) -> list[int]:

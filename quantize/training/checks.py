@@ -12,7 +12,7 @@ from quantize.optim.validation import Validator
 from quantize.runtime.backend import Backend
 from quantize.training.contradiction import contradiction
 from quantize.training.custom_loss import CustomObjective
-from quantize.training.freezing import frozen_variables
+from quantize.training.freezing import frozen_variables, require_free_variables
 from quantize.training.options import TrainOptions
 from quantize.training.other_teacher import REMEDY
 from quantize.training.teacher import Teacher
@@ -37,7 +37,9 @@ def check_training(
 ) -> None:
     samples, validation = data
     Roles.of(model.graph).labelled_head(options.label_output)
-    frozen_variables(model, options.freeze)
+    frozen = frozen_variables(model, options.freeze)
+    if options.steps:
+        require_free_variables(model, frozen)
     if options.teacher is not None:
         _check_teacher(model, _some_of(samples), options, backend)
     for each in (samples,) if validation is None else (samples, validation):

@@ -41,6 +41,14 @@ def frozen_variables(model: ir.Model, patterns: Sequence[str]) -> set[str]:
     return frozen
 
 
+def require_free_variables(model: ir.Model, frozen: set[str]) -> None:
+    """Refuse patterns that freeze all that any pattern can, which is all but the ranges of the model's inputs."""
+    inner = (each for each in quantizers_in(model.graph) if not each.x.is_graph_input())
+    ranges = (name_of(variable) for each in inner for variable in each.variables.values())
+    if frozen and frozen.issuperset([*Record.of(model.graph).collection(TRAINABLE_VARIABLES), *ranges]):
+        raise QuantizeError("nothing can be trained, as all is frozen; leave out the steps, or freeze less")
+
+
 def _with_bias_additions(nodes: list[ir.Node]) -> list[ir.Node]:
     """Return the nodes plus each Add that holds the bias of one of them, as after a MatMul."""
     readers = (reader for node in nodes for reader in node.outputs[0].consumers())

@@ -26,6 +26,7 @@ from quantize.training.objective import BuiltInObjective, TrainingObjective
 from quantize.training.options import StepResult, TrainOptions, TrainReport
 from quantize.training.split import Split
 from rewrites.builder import Builder
+from rewrites.errors import describe, first_few, quoted
 from rewrites.values import Array, assign, name_of
 
 _SAMPLES_TO_MEASURE = 64
@@ -120,10 +121,13 @@ class Run:
         ]
         report.obstacles = list(dict.fromkeys(map(str, program.obstacles)))
         report.resumed_from, report.bytes_per_step = step, program.shared_bytes
-        for obstacle in report.obstacles:
-            logger.warning("%s; no gradient passes it", obstacle)
+        by_reason: dict[str, dict[str, None]] = {}
+        for obstacle in program.obstacles:
+            by_reason.setdefault(obstacle.reason, {})[describe(obstacle.node)] = None
+        for reason, nodes in by_reason.items():
+            logger.warning("no gradient passes %s: %s", first_few(list(nodes)), reason)
         if report.frozen and report.obstacles:
-            logger.warning("these parameters stay frozen: %s", ", ".join(report.frozen))
+            logger.warning("these parameters stay frozen: %s", quoted(report.frozen))
         return report
 
     def snapshot(self) -> Snapshot:

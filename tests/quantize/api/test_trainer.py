@@ -264,7 +264,8 @@ def test_bad_options_are_refused_before_calibration(options, cause, monkeypatch)
         quantize.train(linear_graph(), LABELLED, 1, **options)
 
 
-def test_freezing_everything_is_refused():
+def test_freezing_everything_is_refused_before_calibration(monkeypatch):
+    monkeypatch.setattr(quantize.pipeline.job, "calibrate_in_place", None)
     with pytest.raises(QuantizeError, match="nothing can be trained"):
         quantize.train(linear_graph(), LABELLED, 1, freeze=["*"])
 

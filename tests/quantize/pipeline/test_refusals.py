@@ -71,7 +71,7 @@ def test_calibrating_alone_warns_of_a_far_graph(caplog):
     quantize.calibrate(quantize.create_training_graph(uneven_stem()), pictures(40))
     assert not caplog.messages
     quantize.calibrate(quantize.create_training_graph(uneven_stem()), pictures(40), calibrator="minmax")
-    assert "'y' is far from" in caplog.text
+    assert "far from the float model in 'y'" in caplog.text
 
 
 def test_the_summary_is_measured_on_samples_that_calibration_did_not_see(given, run):
@@ -185,3 +185,30 @@ def test_a_handful_of_samples_gets_a_warning(given, run):
     given(classifier(), labelled(3))
     status, out, err = run(QUANTIZE)
     assert (status, "too few" in err, "which the model was fitted to" in out) == (0, True, True)
+
+
+def test_many_far_outputs_get_one_short_warning(caplog):
+    outputs = ", ".join(f"float[N, 4] y{i}" for i in range(6))
+    layers = " ".join(f"y{i} = MatMul (p, w)" for i in range(6))
+    model = parse(f"g (float[N, 500] x) => ({outputs}) {{ p = Softmax (x) {layers} }}", w=normal(0, 500, 4))
+    quantize.quantize_model(
+        model, {"x": normal(1, 16, 500, scale=0.1)}, activation_bits=4, calibrator="minmax"
+    )
+    (warning,) = caplog.messages
+    assert "is far from" in warning and "and 2 more" in warning
+
+
+def test_a_format_that_the_plan_rules_out_is_refused_before_calibration(given, run, monkeypatch):
+    given(classifier(), labelled(20))
+    Path("plan.toml").write_text('[[rule]]\nmatch = "*"\nactivation_bits = 16\n')
+    monkeypatch.setattr("quantize.pipeline.job.calibrate_in_place", None)
+    status, _, err = run(f"{QUANTIZE} --plan plan.toml --format qoperator")
+    assert (status, "'qoperator' needs" in err) == (2, True)
+
+
+def test_compare_refuses_a_gate_without_classes_before_it_has_run_all_samples(given, run, monkeypatch):
+    model = parse("g (float[N, 4] x) => (float[N, 1] y) { y = MatMul (x, w) }", w=normal(0, 4, 1))
+    given(model, {"x": normal(1, 100, 4)}, model)
+    monkeypatch.setattr("quantize.api.comparing.CompareReport", None)
+    status, _, err = run("compare float.onnx small.onnx --data data.npz --min-agreement 0.9")
+    assert (status, "needs an output with classes" in err) == (2, True)
