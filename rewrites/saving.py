@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from rewrites.errors import QuantizeError
 from rewrites.limits import LARGEST_MESSAGE_BYTES
+from rewrites.map_types import restore_map_types_in_file
 
 if sys.platform != "win32":
     import fcntl
@@ -126,16 +127,21 @@ def save_model(
     """
     if not external_data and weight_bytes(model) <= LARGEST_MESSAGE_BYTES - _HEADROOM_BYTES:
         with replacing(path) as draft:
-            ir.save(model, draft, format="protobuf")
+            _write(model, draft)
             inspect(draft)
         return
     with _drafting(path) as draft:
         check_data_file(path)
-        ir.save(model, draft, format="protobuf", external_data=data_file_of(draft).name)
+        _write(model, draft, data_file_of(draft).name)
         inspect(draft)
         with _only_writer_in(draft.parent.parent):
             _link_data(path)
             _replace_pair(model, draft, real_path(path))
+
+
+def _write(model: ir.Model, path: Path, data_name: str | None = None) -> None:
+    ir.save(model, path, format="protobuf", external_data=data_name)
+    restore_map_types_in_file(model, path)
 
 
 def _prefix(target: Path) -> str:
@@ -205,7 +211,7 @@ def _replace_pair(model: ir.Model, draft: Path, target: Path) -> None:
 def _replace_data_behind_interim(model: ir.Model, draft: Path, target: Path) -> None:
     folder = draft.parent
     interim, interim_data, old = (folder / f"{folder.name}.{kind}" for kind in ("onnx", "data", "old"))
-    ir.save(model, interim, format="protobuf", external_data=interim_data.name)
+    _write(model, interim, interim_data.name)
     shutil.copyfile(target, old)
     for file in (interim, interim_data, old):
         _finish(file, like=target)
