@@ -17,6 +17,7 @@ from quantize.targets.options import DEFAULT_BITS
 from quantize.targets.saturation import ANY_BYTES
 from quantize.targets.target import Target
 from rewrites.builder import DOMAIN
+from rewrites.fused import has_definition
 from rewrites.layers import LINEAR_OPS, WEIGHTED_OPS, is_learned, stored_behind, weights_of
 from rewrites.topology import only_reader
 from rewrites.values import input_of, is_float, is_op
@@ -206,7 +207,7 @@ def place(plan: Plan, target: Target) -> None:
 def _reason_for_float(planner: Planner, node: ir.Node) -> str | None:
     """Why a node that no rule took computes in float. None if it does not, or computes nothing."""
     if node.domain not in ("", DOMAIN):
-        return "onnx-qat has no rule for its domain"
+        return "it has no integer kernel" if has_definition(node) else "onnx-qat has no rule for its domain"
     y = dataflow.after_clamps(node.outputs[0])
     if node.domain or not is_float(y) or dataflow.only_moves_values(node) or is_op(node, *LINEAR_OPS):
         return None

@@ -153,15 +153,16 @@ def test_a_loss_that_is_not_finite_stops_training():
 def test_what_lies_behind_an_operator_without_a_gradient_stays_frozen():
     model = parse(
         """g (float[N, 12] x) => (float[N, 6] y) {
-            a = MatMul (x, w) ["gelu"] b = com.microsoft.FastGelu (a) m = MatMul (b, v) y = Add (m, c)
+            a = MatMul (x, w) ["rows"] b = com.microsoft.CDist (a, u) m = MatMul (b, v) y = Add (m, c)
         }""",
         w=normal(0, 12, 24),
+        u=normal(3, 24, 24),
         v=normal(1, 24, 6),
         c=normal(2, 6),
     )
     report = report_of(calibrated(model, vectors(64)), vectors(64), steps=20)
     assert (report.frozen, report.trained_parameters) == (["w"], 24 * 6 + 6)
-    assert "FastGelu node 'gelu'" in report.obstacles[0]
+    assert "CDist node 'rows'" in report.obstacles[0]
     assert report.best_step > 0
 
 

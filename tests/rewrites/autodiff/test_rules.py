@@ -1,5 +1,6 @@
 """Every case of the table, to first and second order, with fixed and with free shapes."""
 
+import onnx
 import pytest
 
 from rewrites.autodiff import NoGradientError
@@ -51,7 +52,7 @@ def assert_same(actual: Derivative, expected: Derivative) -> None:
 
 
 def test_every_standard_rule_has_a_case() -> None:
-    registered = {op_type for domain, op_type in RULES if domain == ""}
+    registered = {op_type for domain, op_type in RULES if domain == "" and onnx.defs.has(op_type)}
     assert registered == {case.op_type for case in CASES} | CONTROL_FLOW | RANDOM
 
 

@@ -162,11 +162,25 @@ def test_samples_may_have_filled_different_parts_of_a_cache():
     np.testing.assert_allclose(key[0, :, :3], wanted_key[0, :, :3], atol=2e-5)
 
 
-@pytest.mark.parametrize("name", ["heads, past", "rotary, partial", "grouped, next token", "grouped, sinks"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "heads, past",
+        "rotary, partial",
+        "grouped, next token",
+        "grouped, sinks",
+        "attention",
+        "skip",
+        "simplified",
+        "fast gelu",
+    ],
+)
 def test_the_gradient_is_that_of_the_kernel(name):
-    model, feeds = KEPT[name]
+    model, feeds = (KEPT | EXPANDED)[name]
     floats = [key for key, x in feeds.items() if x.dtype == np.float32 and x.size]
     seed = normal(0, *run_plain(model, feeds)[0].shape)
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [None] * 3))
     with_gradients = quantize.gradients(model, ["y"], floats)
     found = run_plain(with_gradients, feeds | {"grad/y": seed})[-len(floats) :]
     for key, gradient in zip(floats, found, strict=True):

@@ -3,11 +3,14 @@ import onnx
 import pytest
 
 from rewrites.builder import Builder
+from rewrites.errors import QuantizeError
 from rewrites.layers import weights_of
 from rewrites.loading import load_model
 from rewrites.passes.fold_batch_norm import fold_batch_norms
 from rewrites.passes.normalize import flatten, simplify
 from tests.support import as_proto, count_ops, initializers, normal, parse, run_plain
+
+HALF_PIXEL = 'coordinate_transformation_mode = "tf_half_pixel_for_nn"'
 
 
 def normalized(source):
@@ -133,6 +136,72 @@ def test_old_opsets_keep_their_meaning(opset):
 def test_old_resizing_keeps_its_coordinates(opset, node, mode):
     text = f"g (float[1, 1, 3, 3] x) => (float[1, 1, 6, 9] y) {{ y = {node.format(mode)} }}"
     check(parse(text, opset, scales=[1.0, 1.0, 2.0, 3.0], roi=np.zeros(0)), normal(0, 1, 1, 3, 3), "Resize")
+
+
+@pytest.mark.parametrize("scales", [[0.75, 0.4], [0.6, 1.5], [1.3, 2.5]])
+@pytest.mark.parametrize("is_fed", [False, True])
+@pytest.mark.parametrize(
+    ("opset", "node"),
+    [
+        (10, "Resize (x, scales)"),
+        (10, 'Resize <mode = "linear"> (x, scales)'),
+        (11, f"Resize <{HALF_PIXEL}> (x, roi, scales)"),
+        (12, f'Resize <{HALF_PIXEL}, nearest_mode = "floor"> (x, roi, scales)'),
+    ],
+)
+def test_old_resizing_picks_the_same_pixels(opset, node, scales, is_fed):
+    feeds, scales = {"x": normal(0, 1, 2, 11, 9)}, np.float32([1, 1, *scales])
+    text = f"g (float[1, 2, H, W] x{', float[4] scales' * is_fed}) => (float[1, 2, A, B] y) {{ y = {node} }}"
+    source = parse(text, opset, roi=np.zeros(0), **({} if is_fed else {"scales": scales}))
+    feeds |= {"scales": scales} if is_fed else {}
+    model = normalized(source)
+    onnx.checker.check_model(as_proto(model), full_check=True)
+    np.testing.assert_allclose(
+        run_plain(model, feeds)[0], run_plain(source, feeds)[0], atol=1e-5, strict=True
+    )
+
+
+def test_a_resize_that_later_opsets_cannot_express_is_refused():
+    node = f'["up"] y = Resize <{HALF_PIXEL}, mode = "linear"> (x, roi, scales)'
+    source = parse(
+        f"g (float[1, 4] x) => (float[1, 8] y) {{ {node} }}", 11, roi=np.zeros(0), scales=[1.0, 2.0]
+    )
+    with pytest.raises(QuantizeError, match="'up' has a form of tf_half_pixel_for_nn"):
+        normalized(source)
+
+
+@pytest.mark.parametrize("op_type", ["Hardmax", "Softmax", "LogSoftmax"])
+@pytest.mark.parametrize(("axis", "tail"), [(1, (3, 2)), (-2, (3, 2)), (2, (3, 2)), (1, (3, 1))])
+def test_an_old_softmax_takes_all_later_axes_as_one(op_type, axis, tail):
+    shape = f"float[N, {tail[0]}, {tail[1]}]"
+    source = parse(f"g ({shape} x) => ({shape} y) {{ y = {op_type} <axis = {axis}> (x) }}", 11)
+    feeds = {"x": normal(0, 2, *tail)}
+    np.testing.assert_allclose(
+        run_plain(normalized(source), feeds)[0], run_plain(source, feeds)[0], atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(("kernel", "pad", "opset"), [(2, 1, 22), (1, 0, 22), (3, 1, 17), (2, 0, 17)])
+@pytest.mark.parametrize("size", [6, 7])
+def test_a_pool_gets_the_shape_that_the_runtime_gives(kernel, pad, opset, size):
+    pool = f"MaxPool <ceil_mode = 1, kernel_shape = [{kernel}], strides = [2], pads = [{pad}, {pad}]>"
+    source = parse(f"g (float[1, 1, {size}] x) => (float y) {{ p = {pool} (x) y = Neg (p) }}")
+    source.graph.output[0].type.tensor_type.ClearField("shape")
+    model, (wanted,) = normalized(source), run_plain(source, {"x": normal(0, 1, 1, size)})
+    assert (model.opset_imports[""], model.graph.outputs[0].shape) == (opset, wanted.shape)
+
+
+@pytest.mark.parametrize(
+    ("listed", "kept"), [(["gain"], ["gain"]), (["gain", "w"], ["gain"]), (["gain", "w", "shape"], [])]
+)
+def test_an_input_with_a_default_stays_unless_every_initializer_is_listed(listed, kept):
+    declared = {"gain": "float gain", "w": "float[4, 3] w", "shape": "int64[1] shape"}
+    text = f"""g (float[2, 4] x, {", ".join(map(declared.get, listed))}) => (float[6] y) {{
+        a = MatMul (x, w) b = Mul (a, gain) y = Reshape (b, shape)
+    }}"""
+    source = parse(text, w=normal(0, 4, 3), gain=2.0, shape=[6])
+    model = check(source, normal(1, 2, 4), "MatMul Mul Reshape")
+    assert [value.name for value in model.graph.inputs] == ["x", *kept]
 
 
 def test_an_earlier_tools_clamp_outlives_its_rounding():
