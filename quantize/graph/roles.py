@@ -21,7 +21,7 @@ _PADDING_MASK = "attention_mask"
 _EMBEDDING_NAMES = re.compile("embed|hidden_state|pooler|feature", re.IGNORECASE)
 
 # What an output holds decides how its error is measured. None leaves that to its numbers.
-OutputKind = Literal["classes", "embedding", "lengths", "values"]
+OutputKind = Literal["classes", "embedding", "lengths", "values", "waveform"]
 
 
 @dataclass(frozen=True)

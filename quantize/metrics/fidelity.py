@@ -11,6 +11,7 @@ import numpy as np
 from quantize.data import Batch
 from quantize.graph.roles import Head, OutputKind, Roles
 from quantize.metrics.measures import WORST_ERROR, ChannelMeasure, ClassMeasure, EmbeddingMeasure, Measure
+from quantize.metrics.waveforms import WaveformMeasure, is_waveform
 from rewrites.layers import MASK_MAGNITUDE
 from rewrites.values import Array
 
@@ -20,9 +21,10 @@ TOLERANCES: dict[OutputKind, float] = {
     "embedding": 0.011,
     "lengths": 0.0005,
     "values": 0.01,
+    "waveform": 0.005,
 }
 # Beyond this, an output is far from float.
-LIMITS: dict[OutputKind, float] = {"classes": 0.03, "embedding": 0.05, "lengths": 0.05, "values": 0.05}
+LIMITS: dict[OutputKind, float] = dict.fromkeys(TOLERANCES, 0.05) | {"classes": 0.03}
 # A rounded probability may be 0 where the float one is not.
 _SMALLEST_PROBABILITY = 1e-7
 _MOST_ELEMENTS_AT_ONCE = 1 << 22
@@ -33,7 +35,7 @@ class OutputError:
     """The error of one output.
 
     Attributes:
-        kind: "classes", "embedding", "lengths" or "values".
+        kind: "classes", "embedding", "lengths", "values" or "waveform".
         error: Relative to how much the float output varies: 0 is exact, and a constant output has about 1.
         uncertainty: The standard error of that mean over the samples.
         kl_divergence: For classes, the mean KL divergence from the float model's predictions, in nats.
@@ -105,6 +107,8 @@ def _views_for(head: Head, example: Array) -> list[_View]:
         return [_View(EmbeddingMeasure(), -1)]
     if head.kind == "lengths":
         return [_View(ChannelMeasure("lengths"), None)]
+    if is_waveform(example):
+        return [_View(WaveformMeasure(), -1)]
     # The channels come first in some layouts and last in others, so both axes count.
     views = [
         _View(ChannelMeasure(), axis) for axis in (None, *dict.fromkeys((-1, 1 - rank) if rank > 1 else ()))

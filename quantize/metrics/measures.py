@@ -36,9 +36,8 @@ def _shares(weights: Array) -> Array:
     return shares
 
 
-def _capped(errors: Array) -> Array:
-    capped: Array = np.minimum(np.nan_to_num(errors, nan=WORST_ERROR, posinf=WORST_ERROR), WORST_ERROR)
-    return capped
+def capped(errors: Array) -> Array:
+    return np.asarray(np.minimum(np.nan_to_num(errors, nan=WORST_ERROR, posinf=WORST_ERROR), WORST_ERROR))
 
 
 class _MeansByWidth:
@@ -107,7 +106,7 @@ class ClassMeasure:
         return information if information > 1e-12 else 1.0
 
     def errors(self) -> Array:
-        return _capped(np.maximum(np.concatenate(self._softened), 0) / self._information())
+        return capped(np.maximum(np.concatenate(self._softened), 0) / self._information())
 
     def direction(self, wanted: Array, weights: Array, signs: Array) -> Array:
         # The divergence of a small change d is half of d's variance under p.
@@ -147,7 +146,7 @@ class EmbeddingMeasure:
         return variance if variance > 1e-12 else 1.0
 
     def errors(self) -> Array:
-        return _capped(np.concatenate(self._distances) / self._variance())
+        return capped(np.concatenate(self._distances) / self._variance())
 
     def direction(self, wanted: Array, weights: Array, signs: Array) -> Array:
         # A change along the vector turns it by nothing.
@@ -189,7 +188,7 @@ class ChannelMeasure:
 
     def errors(self) -> Array:
         _, variance, energies = self.statistics()
-        ratios = _capped(np.concatenate(self._figures, axis=1)[2] / np.maximum(variance, energies))
+        ratios = capped(np.concatenate(self._figures, axis=1)[2] / np.maximum(variance, energies))
         by_channel = ratios.mean(axis=0)
         # With these weights, the samples' mean is the root mean square over the channels.
         errors: Array = ratios @ by_channel / max(np.sqrt(by_channel @ by_channel * len(by_channel)), _TINY)
