@@ -45,6 +45,7 @@ class SessionSettings:
     """How onnxruntime is set up. `threads` of 0 means one per core that the process may use.
 
     `in_order` runs nodes in the order of the graph, which then decides how long each tensor lives.
+    `wide_sums` keeps the integer kernels of x86 without VNNI from saturating, which slows them.
     """
 
     library: Path | None = None
@@ -52,6 +53,7 @@ class SessionSettings:
     providers: Sequence[Provider] = CPU_PROVIDERS
     optimize: bool = True
     in_order: bool = False
+    wide_sums: bool = False
 
     def options(self) -> ort.SessionOptions:
         options = ort.SessionOptions()
@@ -67,6 +69,10 @@ class SessionSettings:
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
             # Otherwise a dead tensor keeps its memory for the next one of its shape, however far off.
             options.enable_mem_reuse = False
+        if self.wide_sums:
+            options.add_session_config_entry("session.x64quantprecision", "1")
+            # That setting covers stored weights alone. Without fusion, a product of two activations stays float.
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
         if self.library is not None:
             options.register_custom_ops_library(str(self.library))
         return options

@@ -60,6 +60,11 @@ class CompareOptions:
     label_output: str | None = None
     use_labels: bool = True
     threads: int = 0
+    # The file is meant for hardware whose sums never saturate, so it must not be judged by those of this one.
+    wide_sums: bool = False
+
+    def session(self, path: Path) -> ort.InferenceSession:
+        return open_session(path, SessionSettings(threads=self.threads, wide_sums=self.wide_sums).options())
 
 
 def default_session(path: Path, threads: int) -> ort.InferenceSession:
@@ -176,7 +181,7 @@ def compare_models(
     """
     roles = Roles.of(reference.graph)
     head = roles.labelled_head(options.label_output)
-    session = session or default_session(path, options.threads)
+    session = session or options.session(path)
     sample_outputs = sample_outputs or SampleOutputs()
     names = _comparable_outputs(reference.graph, session, path)
     # A `Program` reads the weights without copying them; a second default session would hold two more copies.

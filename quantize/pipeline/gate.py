@@ -24,8 +24,6 @@ from rewrites.saving import save_model
 
 Metric: TypeAlias = Callable[[ort.InferenceSession], float]
 
-SAFE_EXPORT = "to run here, quantize the float model for ort-cpu"
-
 # Without `max_drop`, a metric may lose this share of the float model's score.
 _METRIC_DROP = 0.01
 # This budget, a fifth of that of `compare`, is enough to find the worst layers.
@@ -187,9 +185,6 @@ class Gate:
             found = measured.examine(path, options)
         except QuantizeError:
             found = Diagnosis()
-        saturating = [each.name for each in found.layers if each.can_saturate]
-        if found.fusion_is_to_blame and saturating:
-            return f", mostly as onnxruntime's kernels can overflow in {quoted(saturating)}; {SAFE_EXPORT}"
         worst = found.culprits() or found.by_damage()[:3]
         shares = ", ".join(f"'{shortened(each.name)}' ({each.damage_share:.0%})" for each in worst)
         where = f"; most damage comes from {shares}" if worst else ""

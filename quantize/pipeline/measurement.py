@@ -32,7 +32,7 @@ class Measurement:
     def compare(
         self, path: Path, session: ort.InferenceSession, kept: SampleOutputs | None = None
     ) -> Comparison:
-        """Compare the file, whose default session this is, with the float model."""
+        """Compare the file, whose session by `options` this is, with the float model."""
         with self._pinned(path) as (original, file):
             own = session if file == path else None
             return compare_models(

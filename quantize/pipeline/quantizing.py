@@ -16,7 +16,7 @@ from quantize.calibration.source import spread_sample
 from quantize.data import Samples
 from quantize.exporting.stage import export_in_place
 from quantize.graph.quantizer import count_quantizers
-from quantize.metrics.comparison import CompareOptions, Comparison, default_session
+from quantize.metrics.comparison import CompareOptions, Comparison
 from quantize.pipeline.gate import AccuracyError, Gate, GateOptions
 from quantize.pipeline.job import Job
 from quantize.pipeline.measurement import Measurement
@@ -25,6 +25,8 @@ from quantize.planning.plan_file import with_plan_file
 from quantize.runtime.progress import Progress
 from quantize.runtime.ranks import Ranks
 from quantize.targets.options import RewriteOptions
+from quantize.targets.registry import target_of
+from quantize.targets.saturation import processor_saturates
 from quantize.training.options import TrainOptions, TrainReport
 from rewrites.errors import QuantizeError
 from rewrites.loading import ModelSource
@@ -81,7 +83,10 @@ class Quantization:
             job.accepts = self._standing
         needs_samples = bool(options.gate.min_agreement) or options.gate.needs_labels
         job.holds_out_for_gate = needs_samples and job.validation is None
-        comparing = CompareOptions(options.training.label_output, self._uses_labels(), options.threads)
+        wide_sums = not target_of(job.model.graph).saturates and processor_saturates()
+        comparing = CompareOptions(
+            options.training.label_output, self._uses_labels(), options.threads, wide_sums
+        )
         samples, seed = job.measured_samples, options.training.seed
         self._measurement = Measurement(original, job.alignment, samples, [], comparing, seed, progress)
         self._gate = Gate(options.gate, self._measurement)
@@ -177,7 +182,7 @@ class Quantization:
                     self._job.alignment.unpinned(candidate.clone()),
                 )
                 write_checked(export_in_place(plain, self._options.rewriting.format), file)
-                session = default_session(file.path, self._options.threads)
+                session = self._measurement.options.session(file.path)
                 comparison = self._measured_after(None)[0].compare(file.path, session)
                 standing = self._gate.standing(comparison, session)
         return self._ranks.broadcast(standing)

@@ -23,7 +23,6 @@ from quantize.metrics.comparison import (
     run_session,
     widened,
 )
-from quantize.pipeline.gate import SAFE_EXPORT
 from quantize.pipeline.measurement import Measurement
 from quantize.runtime.cpu.backend import CpuBackend
 from quantize.targets.registry import target_of
@@ -70,9 +69,20 @@ class Verification:
     def measure(self, path: Path, session: ort.InferenceSession) -> Comparison:
         """Compare the file with float. Refuse it if it is wrong in itself, and warn if only onnxruntime errs."""
         comparison = self._measurement.compare(path, session, self.sample_outputs)
-        if self._simulated and (mismatch := self._mismatch(self.sample_outputs.got, _NOTABLE_SHARE)):
-            self._explain(path, mismatch)
+        if self._simulated:
+            got = self.sample_outputs.got
+            if self._measurement.options.wide_sums:
+                got = self._run_file(path, optimize=True)
+            if mismatch := self._mismatch(got, _NOTABLE_SHARE):
+                self._explain(path, mismatch)
         return comparison
+
+    def _run_file(self, path: Path, optimize: bool) -> list[dict[str, Array]]:
+        with self._measurement.alignment.file(path) as pinned:
+            session = open_session(
+                pinned, SessionSettings(threads=self._threads, optimize=optimize).options()
+            )
+        return [run_session(session, self._simulated[0], batch) for batch in self._batches]
 
     def _distances(self, outputs: Iterable[dict[str, Array]]) -> dict[str, float]:
         noise = Noise(self._roles)
@@ -90,9 +100,7 @@ class Verification:
         return None
 
     def _explain(self, path: Path, mismatch: str) -> None:
-        with self._measurement.alignment.file(path) as pinned:
-            plain = open_session(pinned, SessionSettings(threads=self._threads, optimize=False).options())
-        unfused = [run_session(plain, self._simulated[0], batch) for batch in self._batches]
+        unfused = self._run_file(path, optimize=False)
         if gross := self._mismatch(unfused, _GROSS_SHARE):
             raise QuantizeError(
                 f"the export is refused, as {gross}; that is a defect of onnx-qat: report it, "
@@ -103,5 +111,8 @@ class Verification:
             return
         cause = "the file is right with onnxruntime's optimizations off"
         if layers := saturating_layers(QuantizedFile(path)):
-            cause = f"the 8-bit weights of {quoted(layers)} can overflow its kernels; {SAFE_EXPORT}"
+            cause = (
+                f"the 8-bit weights of {quoted(layers)} can overflow its kernels; "
+                "to run here, quantize the float model for ort-cpu"
+            )
         logger.warning("in onnxruntime on this processor %s: %s", mismatch, cause)

@@ -79,7 +79,7 @@ def export_checked(
 
     def inspect(draft: Path) -> None:
         try:
-            session = default_session(draft, 1 if measurement is None else measurement.options.threads)
+            session = default_session(draft, 1) if measurement is None else measurement.options.session(draft)
         except RunError as error:
             raise InvalidModelError(str(error)) from error
         if verification is not None:

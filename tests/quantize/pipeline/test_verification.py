@@ -113,11 +113,11 @@ def test_without_data_a_model_that_does_not_load_is_refused(verified_export):
         verified_export(calibrated(FLOAT, {"x": X})[0], export)
 
 
-def test_kernels_that_overflow_are_named(given, run, caplog):
+def test_kernels_that_overflow_are_named_and_refuse_no_file_for_other_hardware(given, run, caplog):
     text = 'g (float[N, 64] x) => (float[N, 4] y) { ["hot"] y = MatMul (x, w) }'
     data = {"x": 1 - np.abs(normal(0, 16, 64, scale=0.05))}
     given(parse(text, w=np.ones((64, 4))), data)
-    assert run(f"{QUANTIZE} --target ort-cpu-full --calibrator minmax --min-agreement 0")[0] == 0
+    assert run(f"{QUANTIZE} --target ort-cpu-full --calibrator minmax")[0] == 0
     (fused,), (plain,) = (run_plain("small.onnx", data, optimize) for optimize in (True, False))
     overflows = sqnr_db(plain, fused) < 20
     assert ("the 8-bit weights of 'hot' can overflow" in caplog.text) == overflows

@@ -68,10 +68,10 @@ def test_only_real_parameters_are_trainable():
 
 
 def test_an_operator_of_another_domain_stays_float_and_is_reported():
-    model = dense('a = MatMul (x, w) ["gelu"] b = com.microsoft.Gelu (a) y = MatMul (b, v)')
+    model = dense('a = MatMul (x, w) ["triangle"] b = com.microsoft.Trilu (a) y = MatMul (b, v)')
     graph = create_training_graph(model)
     assert quantized_tensors(graph).keys() == {"x", "w", "b", "v"}
-    assert "domain" in Record.of(graph.graph).left_float["gelu"]
+    assert "domain" in Record.of(graph.graph).left_float["triangle"]
 
 
 @pytest.mark.covering
