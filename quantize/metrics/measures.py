@@ -122,19 +122,48 @@ def _lengths(vectors: Array) -> Array:
     return lengths
 
 
+class _VarianceByPosition:
+    """How much unit vectors differ from those of other samples at the same position."""
+
+    def __init__(self) -> None:
+        # For each number of channels: each position's sum of vectors, with their count as a last column.
+        self._sums: dict[int, Array] = {}
+
+    def add(self, units: Array, weights: Array) -> None:
+        real = weights > 0
+        new = np.column_stack([np.einsum("spc,sp->pc", units, real), real.sum(axis=0)])
+        shorter, longer = sorted([self._sums.get(units.shape[2], new[:0]), new], key=len)
+        longer[: len(shorter)] += shorter
+        self._sums[units.shape[2]] = longer
+
+    def result(self) -> float | None:
+        """None unless samples differ at some position."""
+        squares = freedom = 0.0
+        for each in self._sums.values():
+            shared = each[each[:, -1] > 1]
+            sums, counts = shared[:, :-1], shared[:, -1]
+            squares += float((counts - np.square(sums).sum(axis=1) / counts).sum())
+            freedom += float((counts - 1).sum())
+        return squares / freedom if squares > 1e-6 * freedom else None
+
+
 class EmbeddingMeasure:
-    """The squared distance of the unit vectors, 2 (1 - cosine), over their variance around the mean direction."""
+    """The squared distance of the unit vectors, 2 (1 - cosine), over their variance around the mean direction.
+
+    What follows from the position alone is no variance. It would hide all else in an encoder of mostly silence.
+    """
 
     kind: OutputKind = "embedding"
 
     def __init__(self) -> None:
         self._distances: list[Array] = []
-        self._means = _MeansByWidth()
+        self._means, self._by_position = _MeansByWidth(), _VarianceByPosition()
 
     def add(self, wanted: Array, got: Array, weights: Array) -> None:
         units, shares = wanted / _lengths(wanted), _shares(weights)
         self._distances.append((np.square(units - got / _lengths(got)).sum(axis=2) * shares).sum(axis=1))
         self._means.add(units, shares)
+        self._by_position.add(units, weights)
 
     @property
     def cosines(self) -> Array:
@@ -143,7 +172,7 @@ class EmbeddingMeasure:
     def _variance(self) -> float:
         means = self._means.means()
         variance = 1 - sum(count * float(mean @ mean) for mean, count in means) / sum(n for _, n in means)
-        return variance if variance > 1e-12 else 1.0
+        return min(variance, self._by_position.result() or 1.0) if variance > 1e-12 else 1.0
 
     def errors(self) -> Array:
         return capped(np.concatenate(self._distances) / self._variance())

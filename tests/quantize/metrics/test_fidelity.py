@@ -77,6 +77,14 @@ def test_a_common_direction_does_not_hide_a_ruined_embedding():
     assert error.is_far
 
 
+def test_what_follows_from_the_position_does_not_hide_an_embedding_that_ignores_its_input():
+    by_position = normal(0, 1, 50, 16)
+    wanted = by_position + normal(1, 32, 50, 16, scale=0.05)
+    error = error_of("embedding", wanted, np.broadcast_to(by_position, wanted.shape))
+    assert error.cosine > 0.998
+    assert error.error == pytest.approx(1, abs=0.05)
+
+
 @pytest.mark.parametrize("axis", [1, 3])
 def test_a_large_channel_does_not_hide_a_lost_one(axis):
     wanted = normal(0, 32, 4, 4, 4) * np.array([1000, 1000, 1000, 1], np.float32)
