@@ -3,13 +3,14 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from quantize.calibration.correction import changes_rounding, correct_layers
 from quantize.calibration.equalization import equalize
 from quantize.calibration.held_out import errors_on
+from quantize.calibration.layers import correctable_layers
 from quantize.calibration.mixed_precision import narrow_to_budget
 from quantize.calibration.options import FINE_GRID_BITS, CalibrateOptions, CalibrationReport, Standing
 from quantize.calibration.outliers import without_outliers
@@ -110,30 +111,43 @@ def _best_attempt(
     sources: tuple[Source, Source],
     accepts: Acceptance | None,
 ) -> _Attempt:
-    """Finish copies of the model with ever more precise activations, until one is good on the held-out samples."""
+    """Finish copies of the model with ever more precision, until one is good on the held-out samples."""
     source, held_out = sources
     # Coarse weights make an error that no activation can mend, so only a gate is then a reason to try again.
     has_fine_weights = all(
         q.grid.num_bits >= FINE_GRID_BITS for q in quantizers_in(model.graph) if q.is_weight
     )
     best, least, best_standing, tried = None, math.inf, Standing.MISSED, []
-    for budget in _BUDGETS:
-        if (choice := chooser.choose(budget)) in tried:
+    thorough = replace(options, reconstruct=True) if _could_round_better(model.graph) else options
+    # The first budget gets a second attempt if the rounding changes.
+    for budget in (_BUDGETS[0], *_BUDGETS):
+        if (choice := chooser.choose(budget), options) in tried:
             continue
-        tried.append(choice)
+        tried.append((choice, options))
         attempt = _finish(model.clone(), options, chooser, choice, source)
-        if best is None and not (chooser.can_improve(choice) and (has_fine_weights or accepts)):
+        can_improve = chooser.can_improve(choice) or options != thorough
+        if best is None and not (can_improve and (has_fine_weights or accepts)):
             return attempt
         excess = worst_excess(errors_on(attempt.model, held_out))
         logger.debug("budget %s: the error is %.2f times the tolerance", budget, excess)
         standing = Standing.SURELY_MET if accepts is None else accepts(attempt.model)
         if standing == Standing.SURELY_MET and (excess <= 1 or not has_fine_weights):
             return attempt
+        if excess > 1:
+            options = thorough
         gain = _LEAST_GAIN if standing == Standing.SURELY_MET else 1
         if best is None or (standing, least) > (best_standing, excess * gain):
             best, least, best_standing = attempt, excess, standing
     assert best is not None
     return best
+
+
+def _could_round_better(graph: ir.Graph) -> bool:
+    """Whether most layers go without GPTQ by default. It costs time in calibration, but none in the export."""
+    layers = list(correctable_layers(graph))
+    return 2 * sum(changes_rounding(each, True) != changes_rounding(each, False) for each in layers) > len(
+        layers
+    )
 
 
 def _finish(

@@ -63,6 +63,25 @@ def test_a_ruinous_activation_gets_more_precision_unless_its_width_was_given(bit
     assert [array.dtype for array in matrices_of(exported)] == [np.int8]
 
 
+def test_weights_that_miss_the_tolerance_are_rounded_so_that_their_errors_cancel():
+    """The inputs are nearly equal and the weights add up to 0, so what the nearest levels add up to is all error."""
+    weight = normal(0, 64, 16)
+    model = parse(
+        "g (float[N, 64] x) => (float[N, 16] y) { y = MatMul (x, w) }", w=weight - weight.mean(axis=0)
+    )
+
+    def data(seed):
+        return {"x": normal(seed, 256, 1, scale=30) + normal(seed + 1, 256, 64)}
+
+    nearest = quantize.quantize_model(model, None, min_agreement=0)
+    assert (
+        quality(model, nearest, data(3))
+        < 17
+        < 25
+        < quality(model, quantize.quantize_model(model, data(1)), data(3))
+    )
+
+
 def test_a_small_channel_of_an_output_survives_beside_a_large_one():
     model = parse(
         "g (float[N, 3, 6, 6] x) => (float[N, 2, 6, 6] y) { h = Conv (x, w) r = Relu (h) y = Conv (r, v, b) }",
