@@ -127,3 +127,18 @@ def forget_shapes(model: ir.Model) -> None:
         for value in node.outputs:
             if not value.is_graph_output():
                 value.shape = None
+
+
+def infer_shapes_afresh(model: ir.Model) -> None:
+    """As `infer_shapes`, trusting only the inputs. An output's declared size stays unless it is plainly wrong."""
+    forget_shapes(model)
+    declared = {y: y.shape for y in model.graph.outputs if y.shape is not None and y.producer() is not None}
+    for y in declared:
+        y.shape = None
+    infer_shapes(model)
+    for y, shape in declared.items():
+        found = y.shape if y.shape is not None and len(y.shape) == len(shape) else shape
+        pairs = zip(shape, found, strict=True)
+        y.shape = ir.Shape(
+            [new if isinstance(old, int) and isinstance(new, int) else old for old, new in pairs]
+        )

@@ -8,7 +8,7 @@ from onnx_ir.passes import common
 from rewrites.bodies import attach_bodies, detach_bodies
 from rewrites.builder import Builder
 from rewrites.editing import prune
-from rewrites.inference import forget_shapes, infer_shapes
+from rewrites.inference import forget_shapes, infer_shapes, infer_shapes_afresh
 from rewrites.passes.constant_inputs import drop_constant_inputs
 from rewrites.passes.expand_fused import expand_fused, opset_to_expand
 from rewrites.passes.fold_constants import fold_constants
@@ -43,7 +43,7 @@ def flatten(
     _lift_constants(model)
 
     attach_bodies(model)
-    infer_shapes(model)
+    infer_shapes_afresh(model)
     widen_floats(model)
     if expand_fused(model, keep_faster_fused):
         _lift_constants(model)

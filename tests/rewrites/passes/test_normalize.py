@@ -191,6 +191,16 @@ def test_a_pool_gets_the_shape_that_the_runtime_gives(kernel, pad, opset, size):
     assert (model.opset_imports[""], model.graph.outputs[0].shape) == (opset, wanted.shape)
 
 
+def test_sizes_from_the_old_inference_of_a_pool_do_not_survive():
+    text = """g (float[N, 1, 5] x) => (float[N, 1, 4] y) {
+        p = MaxPool <ceil_mode = 1, kernel_shape = [2], strides = [2], pads = [1, 1]> (x)
+        n = Neg (p) y = Softmax <axis = 2> (n)
+    }"""
+    source = parse(text, 11)
+    assert run_plain(source, {"x": normal(0, 2, 1, 5)})[0].shape == (2, 1, 3)
+    assert {str(node.outputs[0].shape) for node in normalized(source).graph} == {"[N,1,3]"}
+
+
 @pytest.mark.parametrize(
     ("listed", "kept"), [(["gain"], ["gain"]), (["gain", "w"], ["gain"]), (["gain", "w", "shape"], [])]
 )
