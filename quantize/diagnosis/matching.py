@@ -190,15 +190,15 @@ class _Matcher:
         if original is None:
             return False
         self._found.twin_nodes[original] = node
-        first = self._trace(node.inputs[0])
+        chain = self._trace(node.inputs[0]).chain if node.inputs else ()
         # Rounding commutes with moving values, so it is attributed to the next node that computes with them.
         carried = only_moves_values(original) and all(
-            each.factor is None and each.per_tensor is not None for each in first.chain
+            each.factor is None and each.per_tensor is not None for each in chain
         )
         for index, value in enumerate(node.inputs[: len(original.inputs)]):
             self._read(None if carried else (original, index), value)
         for value, twin in zip(node.outputs, original.outputs, strict=False):
-            self._traces[value] = _Trace(twin, first.chain if carried else ())
+            self._traces[value] = _Trace(twin, chain if carried else ())
         return True
 
     def _fits(self, node: ir.Node, original: ir.Node) -> bool:

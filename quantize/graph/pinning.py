@@ -4,8 +4,10 @@ Its selections become inputs, its noise repeatable, and the tensors before a sel
 sequence become outputs.
 """
 
+import sys
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import onnx_ir as ir
 
 from quantize.graph.record import model_outputs
@@ -14,7 +16,18 @@ from rewrites.builder import Builder
 from rewrites.editing import prune, replace_value
 from rewrites.noise import is_random, key_of, repeatable
 from rewrites.topology import reads
-from rewrites.values import input_of, is_float, is_op, name_of, producer_of, required_inputs, values_by_name
+from rewrites.values import (
+    attribute,
+    find_values,
+    input_of,
+    is_float,
+    is_op,
+    name_of,
+    optional_input,
+    producer_of,
+    required_inputs,
+    values_by_name,
+)
 
 # These mark a pinned input, the node of an added output with what that holds, and a node that `unpin` needs.
 PINNED, EXPOSED, _LINK = "onnx_qat.pinned", "onnx_qat.exposed", "onnx_qat.link"
@@ -54,7 +67,10 @@ def pin(model: ir.Model, selections: Iterable[Selection], reversible: bool = Fal
         for index, tensor in enumerate(_contents(op, output, smooth)):
             _expose(op, f"{output.name}[{index}]", tensor, "contents")
     substitutes = _noise_in(op)
-    for selection in (each for each in selections if each.name in values):
+    for selection in (each for each in selections if (each.loop or each.name) in values):
+        if selection.loop is not None:
+            substitutes |= _given_steps(op, selection, producer_of(values[selection.loop]))
+            continue
         chosen = values[selection.name]
         for place in selection.causes:
             cause = reads(producer_of(chosen))[place]
@@ -74,6 +90,32 @@ def pin(model: ir.Model, selections: Iterable[Selection], reversible: bool = Fal
     if not reversible:
         prune(graph, keep=graph.initializers)
     graph.sort()
+
+
+def selected_value(op: Builder, selection: Selection) -> ir.Value:
+    """The tensor that holds the selection. A Loop gets an output for it."""
+    (value,) = find_values(op.graph, [selection.loop or selection.name])
+    if selection.loop is None:
+        return value
+    loop = producer_of(value)
+    body = attribute(loop, "body")
+    with op.beside(body[0]) as inner:
+        inner.output("step", inner.Identity(0))
+    loop.resize_outputs(len(loop.outputs) + 1)
+    loop.outputs[-1].name = op.names.fresh("steps")
+    return op.Size(loop.outputs[-1])
+
+
+def _given_steps(op: Builder, selection: Selection, loop: ir.Node) -> dict[ir.Value, ir.Value]:
+    """Return substitutes for the Loop's limit and its conditions, with which it takes the steps that it is fed."""
+    limit, start = op.Identity(optional_input(loop, 0) or sys.maxsize), op.Identity(input_of(loop, 1))
+    loop.replace_input_with(0, limit)
+    loop.replace_input_with(1, start)
+    body = attribute(loop, "body")
+    with op.beside(body[0]) as inner:
+        body.outputs[0] = goes_on = inner.Identity(body.outputs[0])
+        always = inner.Identity(np.True_)
+    return {limit: _input_for(op, selection, op.constant(0)), start: op.Identity(np.True_), goes_on: always}
 
 
 def _input_for(op: Builder, selection: Selection, chosen: ir.Value) -> ir.Value:
@@ -130,9 +172,10 @@ def unpin(model: ir.Model) -> None:
             replace_value(op, substitute, own)
     for body in list(graph.subgraphs()):
         values = values_by_name(body)
-        for node in filter(is_random, list(body)):
+        for node in list(body):
             for index, own in enumerate(node.outputs):
-                replace_value(op, values[node.metadata_props.pop(f"{_LINK}.{index}")], own)
+                if substitute_name := node.metadata_props.pop(f"{_LINK}.{index}", None):
+                    replace_value(op, values[substitute_name], own)
         prune(body)
     prune(graph, keep=graph.initializers)
     for given in [value for value in graph.inputs if PINNED in value.metadata_props]:

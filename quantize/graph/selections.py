@@ -12,7 +12,7 @@ from quantize.graph.record import model_outputs
 from rewrites.builder import DOMAIN
 from rewrites.layers import LINEAR_OPS, RECURRENT_OPS
 from rewrites.topology import bodies_of, reads
-from rewrites.values import attribute, is_float, is_op, name_of
+from rewrites.values import attribute, is_float, is_op, name_of, optional_input
 
 _LAYERS = (
     *LINEAR_OPS,
@@ -30,7 +30,8 @@ _SCATTERS = ("Scatter", "ScatterElements", "ScatterND")
 # The inputs whose values decide the size of an operator's output.
 _SIZE_INPUTS = {
     **dict.fromkeys(("ConstantOfShape", "If", "Loop", "NonZero", "Unique"), (0,)),
-    **dict.fromkeys(("Compress", "Expand", "OneHot", "Pad", "Reshape", "Split", "Tile", "TopK"), (1,)),
+    **dict.fromkeys(("Compress", "Expand", "OneHot", "Pad", "Reshape", "Tile", "TopK"), (1,)),
+    **dict.fromkeys(("Split", "SplitToSequence"), (1,)),
     **dict.fromkeys(("Range",), (0, 1, 2)),
     **dict.fromkeys(("Slice",), (1, 2)),
     **dict.fromkeys(("Resize",), (2, 3)),
@@ -45,6 +46,8 @@ class Selection:
     causes: tuple[int, ...]
     # Whether those are lengths, which the node rounds.
     rounds_lengths: bool
+    # If it is the number of steps of a Loop, which no tensor holds: that node's first output.
+    loop: str | None = None
 
 
 def is_layer(node: ir.Node) -> bool:
@@ -94,18 +97,50 @@ def _shown_in(graph: ir.Graph, outputs: list[ir.Value]) -> set[ir.Value | None]:
 def _sizes(graph: ir.Graph, smooth: set[ir.Value], shown: set[ir.Value | None]) -> set[ir.Value | None]:
     """The tensors whose values become sizes, as far back as they are not smooth."""
     sizes: set[ir.Value | None] = set()
-    for node in reversed(graph):
-        if not node.domain and not shown.isdisjoint(node.outputs):
+
+    def visit(node: ir.Node, is_shown: bool) -> None:
+        for body in bodies_of(node):
+            for inner in reversed(body):
+                visit(inner, is_shown)
+            pairs = zip(node.inputs, body.inputs, strict=False)
+            sizes.update(x for x, inner in pairs if inner in sizes and x not in smooth)
+        if not node.domain and is_shown:
             places = _SIZE_INPUTS.get(node.op_type, ())
             sizes.update(x for place, x in enumerate(node.inputs) if place in places and x not in smooth)
         if not is_op(node, "Shape", "Size") and not sizes.isdisjoint(node.outputs):
             sizes.update(x for x in reads(node) if x not in smooth)
+
+    for node in reversed(graph):
+        visit(node, not shown.isdisjoint(node.outputs))
     return sizes - {None}
+
+
+def _is_ended_by_layers(loop: ir.Node, smooth: set[ir.Value]) -> bool:
+    """Whether the Loop's condition depends on a layer, as that of a decoder with a stop token does."""
+    if optional_input(loop, 1) is None:
+        return False
+    body = attribute(loop, "body")
+    # A state comes from the Loop's input, and then from the step before.
+    sources = dict(zip(body.inputs[1:], zip(loop.inputs[1:], body.outputs, strict=False), strict=True))
+    seen, pending = set(), [body.outputs[0]]
+    while pending:
+        if (value := pending.pop()) is None or value in seen:
+            continue
+        seen.add(value)
+        node = value.producer()
+        if value in smooth or (node is not None and is_layer(node)):
+            return True
+        if node is not None and node.graph is body and not is_op(node, "Shape", "Size"):
+            pending += reads(node)
+        pending += sources.get(value, ())
+    return False
 
 
 def selections_in(graph: ir.Graph) -> Iterator[Selection]:
     """It needs no types but those of the graph's outputs, so it reads a model as it was exported."""
     smooth, outputs = computed_by_layers(graph), model_outputs(graph)
+    for loop in (node for node in graph if is_op(node, "Loop") and _is_ended_by_layers(node, smooth)):
+        yield Selection(f"{loop.outputs[0].name}/steps", (), False, name_of(loop.outputs[0]))
     candidates = [
         (node, y) for node in graph if not smooth.isdisjoint(reads(node)) for y in _discrete_outputs(node)
     ]

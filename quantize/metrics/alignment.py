@@ -17,7 +17,7 @@ from quantize.data import Batch, Samples
 from quantize.data.conversion import is_floating
 from quantize.graph.files import LOWEST_OPSET, finished, open_model
 from quantize.graph.modes import float_model
-from quantize.graph.pinning import containers_in, pin, pinned_name, unpin
+from quantize.graph.pinning import containers_in, pin, pinned_name, selected_value, unpin
 from quantize.graph.selections import selections_in
 from quantize.runtime.backend import Backend
 from rewrites.bodies import detach_bodies
@@ -27,7 +27,7 @@ from rewrites.inference import infer_shapes
 from rewrites.noise import is_random
 from rewrites.passes.opset import with_opset
 from rewrites.saving import save_model
-from rewrites.values import Array, find_values
+from rewrites.values import Array
 
 _REMEMBERED_BYTES = 64 << 20
 
@@ -45,7 +45,7 @@ class Alignment:
         if self.selections:
             recorder = _with_types(float_model(model, original=True))
             op = Builder(recorder.graph, "selected")
-            chosen = find_values(recorder.graph, [each.name for each in self.selections])
+            chosen = [selected_value(op, each) for each in self.selections]
             keep_outputs(recorder.graph, [op.output("selected", value) for value in chosen])
             pin(recorder, ())
             self._recorder = backend.open(recorder)

@@ -206,6 +206,10 @@ def place(plan: Plan, target: Target) -> None:
 
 def _reason_for_float(planner: Planner, node: ir.Node) -> str | None:
     """Why a node that no rule took computes in float. None if it does not, or computes nothing."""
+    if node.domain == "com.microsoft.nchwc":
+        return (
+            "onnxruntime laid it out for one processor; quantize the original, or save at ORT_ENABLE_EXTENDED"
+        )
     if node.domain not in ("", DOMAIN):
         return "it has no integer kernel" if has_definition(node) else "onnx-qat has no rule for its domain"
     y = dataflow.after_clamps(node.outputs[0])

@@ -60,6 +60,37 @@ def predicted_length():
     )
 
 
+def length_inside_a_loop():
+    return parse(
+        f"""g (float[1, 12] x) => (float[2, time, 8] y) {{
+            {STEM} e = Softplus (s) whole = Ceil (e) count = ReduceSum <keepdims = 0> (whole) n = Cast <to = 7> (count)
+            all = Loop (twice, yes) <body = b (int64 i, bool c) => (bool next, float[time, 16] frames) {{
+                next = Identity (c) rows = Unsqueeze (n, first) shape = Concat <axis = 0> (rows, width)
+                frames = Expand (s, shape)
+            }}>
+            y = MatMul (all, u)
+        }}""",
+        **WEIGHTS,
+        **{"first": [0], "width": [16], "twice": 2, "yes": np.True_},
+    )
+
+
+def halting_loop():
+    return parse(
+        f"""g (float[1, 12] x) => (float[steps, 1, 8] y) {{
+            {STEM}
+            total, all = Loop (most, yes, zero)
+            <body = b (int64 i, bool c, float t) => (bool go, float sum, float[1, 16] r) {{
+                p = Sigmoid (s) gain = ReduceMean <keepdims = 0> (p) sum = Add (t, gain) go = Less (sum, enough)
+                r = Mul (s, sum)
+            }}>
+            y = MatMul (all, u)
+        }}""",
+        **WEIGHTS,
+        **{"most": 500, "yes": np.True_, "zero": 0.0, "enough": 20.0},
+    )
+
+
 def with_noise(noise):
     text = f"g (float[N, 12] x) => (float[N, 8] y) {{ {STEM} {noise} z = Add (s, n) y = MatMul (z, u) }}"
     return parse(text, **WEIGHTS, yes=np.True_, ratio=0.25)
@@ -76,6 +107,7 @@ def assert_same_interface(export, model):
         (best_rows, "i", "i/input_0", "values"),
         (suppressed_boxes, "kept", "kept/input_1", "values"),
         (predicted_length, "whole", "whole/input_0", "lengths"),
+        (length_inside_a_loop, "whole", "whole/input_0", "lengths"),
     ],
 )
 def test_both_sides_of_a_selection_are_measured_and_the_export_selects_for_itself(
@@ -92,6 +124,30 @@ def test_both_sides_of_a_selection_are_measured_and_the_export_selects_for_itsel
     assert (report.selections, report.errors[cause].kind, report.agreement) == ([selection], kind, None)
     assert 25 < min(report.sqnr_db["y"], report.sqnr_db[cause]) < 60
     assert report.verdict == "close"
+    assert sum(layer.damage_share or 0 for layer in report.layers) == pytest.approx(1)
+
+
+def test_a_loop_that_layers_end_is_measured_on_the_float_models_steps_and_the_export_ends_itself():
+    model, fresh = halting_loop(), data(24, seed=1)
+    export = quantize.quantize_model(model, data(), weight_bits=4, steps=2, batch_size=4, threads=1)
+    assert_same_interface(export, model)
+    wanted, got = (
+        np.array([len(session.run(None, {"x": row[None]})[0]) for row in fresh["x"]])
+        for session in map(plain_session, (model, export))
+    )
+    assert 0 < np.abs(wanted - got).max() < 5 < np.ptp(got)
+    report = quantize.compare(model, export, fresh, threads=1, layer_samples=4)
+    assert report.selections == ["total/steps"]
+    assert 10 < report.sqnr_db["y"] < 40
+
+
+def test_a_node_without_inputs_leaves_the_figures_by_layer():
+    model = with_noise(
+        "e = SequenceEmpty () one = SequenceInsert (e, s) n = ConcatFromSequence <axis = 0> (one)"
+    )
+    report = quantize.compare(
+        model, quantize.quantize_model(model, data(), threads=1), data(seed=1), threads=1
+    )
     assert sum(layer.damage_share or 0 for layer in report.layers) == pytest.approx(1)
 
 
