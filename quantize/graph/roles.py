@@ -112,7 +112,7 @@ def _selected_tensors(graph: ir.Graph) -> set[ir.Value]:
     """The tensors that are made of what a pinned selection picked, such as rows of boxes. They hold no classes."""
     selected = {value for value in graph.inputs if PINNED in value.metadata_props}
     for node in graph if selected else ():
-        if not is_layer(node) and not selected.isdisjoint(node.inputs):
+        if is_op(node, "TopK") or (not is_layer(node) and not selected.isdisjoint(node.inputs)):
             selected.update(node.outputs)
     return selected
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from rewrites.builder import Builder
 from rewrites.editing import replace_value
-from rewrites.layers import BIAS, MatrixLayout, added_bias, is_parameter
+from rewrites.layers import BIAS, MatrixLayout, is_learned, is_parameter
 from rewrites.topology import only_reader
 from rewrites.values import Array, array_of, attribute, input_of, is_op, optional_input, rank_of
 
@@ -41,10 +41,10 @@ def fold_batch_norms(op: Builder, all_live: bool = False) -> list[BatchNorm]:
 
     Returns the live ones, whose parameters stay in the graph: those that were in training mode, or all.
     """
-    live = []
+    live: list[BatchNorm] = []
     for node in list(op.graph):
-        if (index := added_bias(node)) is not None:
-            _fold_added_bias(op, node, index)
+        if is_op(node, "Add", "Mul"):
+            _fold_vector(op, node, live)
         elif is_op(node, "BatchNormalization") and all(map(is_parameter, node.inputs[1:])):
             is_live = all_live or bool(attribute(node, "training_mode")) or len(node.outputs) > 1
             norm = _fold(op, node)
@@ -57,7 +57,9 @@ def fold_batch_norms(op: Builder, all_live: bool = False) -> list[BatchNorm]:
 
 def _pass_names_on(graph: ir.Graph, kept: set[ir.Value]) -> None:
     """A folded tensor takes the name of the one that it replaces, unless that is still needed."""
-    for name, value in list(graph.initializers.items()):
+    # The last of several folds comes first, and hands its name back through the others.
+    for name in sorted(graph.initializers, key=len, reverse=True):
+        value = graph.initializers[name]
         former = graph.initializers.get(name.removesuffix(FOLDED))
         if former is not None and not (
             former is value or former in kept or former.uses() or former.is_graph_output()
@@ -79,16 +81,27 @@ def _foldable_layer(value: ir.Value) -> ir.Node | None:
     return layer if plain_bias and attribute(layer, "beta", 1.0) == 1.0 else None
 
 
-def _fold_added_bias(op: Builder, add: ir.Node, index: int) -> None:
-    """Some exporters write a convolution's bias as an Add."""
-    layer, vector = _foldable_layer(input_of(add, 1 - index)), array_of(input_of(add, index))
-    if layer is None or not is_op(layer, "Conv") or optional_input(layer, BIAS) is not None:
+def _fold_vector(op: Builder, node: ir.Node, live: list[BatchNorm]) -> None:
+    """Some exporters write a convolution's bias as an Add, and a frozen normalization as a Mul and an Add."""
+    result, stored = sorted((input_of(node, 0), input_of(node, 1)), key=is_parameter)
+    layer = _foldable_layer(result)
+    if layer is None or not is_op(layer, "Conv") or not is_learned(stored):
         return
-    channels, _, *kernel = array_of(input_of(layer, 1)).shape
+    # A live normalization computes its layer's weights anew in each step.
+    if any(norm.node is layer for norm in live):
+        return
+    weight, bias, vector = input_of(layer, 1), optional_input(layer, BIAS), array_of(stored)
+    channels, _, *kernel = array_of(weight).shape
     per_channel = (channels, *[1] * len(kernel))
-    if vector.shape in (per_channel, (1, *per_channel)):
-        _set_input(op, layer, BIAS, vector.reshape(-1), keep=input_of(add, index))
-        _bypass(op, add, layer)
+    if vector.shape not in (per_channel, (1, *per_channel)):
+        return
+    if is_op(node, "Add"):
+        _set_input(op, layer, BIAS, vector.ravel() + (array_of(bias) if bias else 0), keep=bias or stored)
+    else:
+        _set_input(op, layer, 1, array_of(weight) * vector.reshape(*per_channel, 1), keep=weight)
+        if bias is not None:
+            _set_input(op, layer, BIAS, array_of(bias) * vector.ravel(), keep=bias)
+    _bypass(op, node, layer)
 
 
 def _fold(op: Builder, node: ir.Node) -> BatchNorm:

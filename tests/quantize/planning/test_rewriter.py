@@ -193,3 +193,20 @@ def test_a_deep_graph_meets_no_recursion_limit():
 def test_bad_options(options, cause):
     with pytest.raises(QuantizeError, match=cause):
         create_training_graph(small_cnn(), **options)
+
+
+@pytest.mark.parametrize("bias", ["", ", b"])
+def test_a_frozen_normalization_written_as_mul_and_add_is_folded(bias):
+    model = parse(
+        f"""g (float[N, 4, 6, 6] x) => (float[N, 8, 6, 6] y) {{
+            c = Conv (x, w{bias}) m = Mul (gain, c) a = Add (m, shift) r = Relu (a) y = Conv (r, v)
+        }}""",
+        **{"w": normal(0, 8, 4, 1, 1), "v": normal(1, 8, 8, 1, 1), "b": normal(2, 8)},
+        **{"gain": normal(3, 1, 8, 1, 1), "shift": normal(4, 8, 1, 1)},
+    )
+    graph, data = create_training_graph(model, activation_bits=8), {"x": normal(5, 64, 4, 6, 6)}
+    assert quantized_tensors(graph).keys() == {"x", "w", "r", "v", "y/before"}
+    assert ("b" if bias else "shift") in quantize.collections(graph)["trainable_variables"]
+    export = quantize.export(quantize.calibrate(graph, data))
+    assert sqnr_db(run_plain(model, data)[0], run_plain(export, data)[0]) > 30
+    assert not quantize.compare(model, export, data, threads=1).unmatched
