@@ -1,5 +1,6 @@
 """Runs a float model beside a quantized file, which gets a default onnxruntime session."""
 
+import contextlib
 import math
 import time
 from collections.abc import Iterable, Mapping
@@ -22,7 +23,7 @@ from quantize.runtime.progress import Progress
 from rewrites.editing import keep_outputs
 from rewrites.errors import QuantizeError
 from rewrites.processes import new_session
-from rewrites.program import CPU_PROVIDERS, SessionSettings, explained, to_numpy, to_ort
+from rewrites.program import CPU_PROVIDERS, RunError, SessionSettings, explained, to_numpy, to_ort
 from rewrites.values import Array, name_of, required_inputs
 
 _BATCH_SIZE = 8
@@ -64,7 +65,11 @@ class CompareOptions:
     wide_sums: bool = False
 
     def session(self, path: Path) -> ort.InferenceSession:
-        return open_session(path, SessionSettings(threads=self.threads, wide_sums=self.wide_sums).options())
+        if self.wide_sums:
+            # Integer operators on int8 activations have no kernel with wide sums.
+            with contextlib.suppress(RunError):
+                return open_session(path, SessionSettings(threads=self.threads, wide_sums=True).options())
+        return default_session(path, self.threads)
 
 
 def default_session(path: Path, threads: int) -> ort.InferenceSession:
