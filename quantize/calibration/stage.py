@@ -144,10 +144,9 @@ def _best_attempt(
 
 def _could_round_better(graph: ir.Graph) -> bool:
     """Whether most layers go without GPTQ by default. It costs time in calibration, but none in the export."""
-    layers = list(correctable_layers(graph))
-    return 2 * sum(changes_rounding(each, True) != changes_rounding(each, False) for each in layers) > len(
-        layers
-    )
+    layers = correctable_layers(graph)
+    left_out = [changes_rounding(each, True) and not changes_rounding(each, False) for each in layers]
+    return 2 * sum(left_out) > len(left_out)
 
 
 def _finish(
