@@ -8,7 +8,8 @@ import numpy as np
 
 import quantize
 from benchmarks.turns import serve
-from quantize.data import ImageOptions, open_samples
+from quantize.data import DataOptions, open_samples
+from quantize.data.signature import signature_of
 from quantize.optim.learning_rates import choose_learning_rates
 from quantize.optim.step import Step
 from quantize.runtime.cpu.backend import CpuBackend
@@ -30,12 +31,20 @@ def open_step(graph: Path, data: Path, batch_size: int, threads: int) -> Callabl
     """Each call reads a batch, gets its teacher's outputs, and updates the calibrated training graph."""
     model, backend = quantize.load(graph), CpuBackend(threads)
     inputs = read_inputs(np.load(data), BATCHES * batch_size)
-    samples = open_samples(inputs, required_inputs(model.graph), ImageOptions())
+    samples = open_samples(inputs, signature_of(required_inputs(model.graph)), DataOptions())
     options = TrainOptions(steps=100_000, batch_size=batch_size, loss="distill")
     probes = list(samples.batches(range(len(samples)), batch_size))
     objective = BuiltInObjective(model, samples, probes, options, backend)
     rates = choose_learning_rates(model.graph, RELATIVE_ERROR, None)
-    step = Step(model, objective, rates, options.fit_settings, backend, probes[0], samples.uniform)
+    step = Step(
+        model,
+        objective,
+        rates,
+        options.fit_settings(options.batch_size_for(samples)),
+        backend,
+        probes[0],
+        samples.uniform,
+    )
     order = np.arange(len(samples))
 
     def run() -> float:

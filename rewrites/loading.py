@@ -1,10 +1,13 @@
 """From whatever a caller passes as a model to a checked copy of our own."""
 
 import copy
+import functools
+import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
@@ -15,6 +18,7 @@ from rewrites.collector import collector_paused
 from rewrites.errors import QuantizeError, describe, one_line
 from rewrites.limits import LARGEST_MESSAGE_BYTES, check_limits
 from rewrites.map_types import has_map_types, hide_map_types
+from rewrites.mapped import map_file
 from rewrites.model_reader import read_model
 from rewrites.valid_text import as_text, with_valid_text
 from rewrites.values import values_by_name
@@ -143,16 +147,21 @@ def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 
 def _own_tensors(model: ir.Model) -> None:
     """Wrap each tensor anew: renaming or saving a value writes to its tensor, which the source shares."""
-    model_file = next(iter(source_files(model)), None)
+    # Each mapping holds a file descriptor, so the tensors of one file share theirs.
+    model_file, mapped = next(iter(source_files(model)), None), functools.cache(map_file)
     for graph in model.graphs():
         for value in graph.initializers.values():
             if value.const_value is not None:
-                value.const_value = _owned(value.const_value, model_file)
+                value.const_value = _owned(value.const_value, model_file, mapped)
     for node, attribute in _tensor_attributes(model):
-        node.attributes[attribute.name] = ir.AttrTensor(attribute.name, _owned(attribute.value, model_file))
+        node.attributes[attribute.name] = ir.AttrTensor(
+            attribute.name, _owned(attribute.value, model_file, mapped)
+        )
 
 
-def _owned(tensor: ir.TensorProtocol, model_file: Path | None) -> ir.TensorProtocol:
+def _owned(
+    tensor: ir.TensorProtocol, model_file: Path | None, mapped: Callable[[Path], mmap.mmap]
+) -> ir.TensorProtocol:
     if isinstance(tensor, ir.ExternalTensor):
         file = _data_file(tensor, model_file)
         place = file.name, tensor.offset, tensor.length
@@ -162,6 +171,9 @@ def _owned(tensor: ir.TensorProtocol, model_file: Path | None) -> ir.TensorProto
     try:
         if tensor.dtype == ir.DataType.STRING:
             return ir.StringTensor(tensor.numpy(), name=tensor.name)
+        if isinstance(tensor, ir.ExternalTensor) and tensor.size and tensor.dtype.bitwidth >= 8:
+            flat = np.frombuffer(mapped(file), tensor.dtype.numpy(), tensor.size, tensor.offset or 0)
+            return ir.Tensor(flat.reshape(tensor.shape.numpy()), tensor.dtype, name=tensor.name)
         return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
     except (ValueError, TypeError, OSError) as error:
         raise QuantizeError(

@@ -12,9 +12,12 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError, Message
 
+from rewrites.mapped import Spill
 from rewrites.values import Array
 
 _SMALLEST_WEIGHT_BYTES = 4096
+# The weights of a larger file go to disk again, aligned, where they take no memory between their uses.
+_LARGEST_IN_MEMORY = 300 << 20
 _LONGEST_VARINT = 10
 # Protobuf's wire types.
 _VARINT, _LENGTH_PREFIXED = 0, 2
@@ -32,6 +35,7 @@ class _Field(NamedTuple):
 def read_model(file: BinaryIO, size: int) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """The model, in which large initializers have no data, and that data by name. Raises DecodeError."""
     model, weights = onnx.ModelProto(), {}
+    spill = Spill()
     for graph in _merge_except(file, 0, size, model, onnx.ModelProto.GRAPH_FIELD_NUMBER):
         initializer = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
         for field in _merge_except(file, graph.value, graph.end, model.graph, initializer):
@@ -40,9 +44,8 @@ def read_model(file: BinaryIO, size: int) -> tuple[onnx.ModelProto, dict[str, Ar
             for data in list(_merge_except(file, field.value, field.end, tensor, raw_data)):
                 content = _read(file, data.value, data.end)
                 try:
-                    weights[tensor.name] = np.frombuffer(
-                        content, ir.DataType(tensor.data_type).numpy()
-                    ).reshape(tensor.dims)
+                    array = np.frombuffer(content, ir.DataType(tensor.data_type).numpy()).reshape(tensor.dims)
+                    weights[tensor.name] = spill.keep(array) if size > _LARGEST_IN_MEMORY else array
                 except (ValueError, TypeError):  # Packed or faulty, which the usual path deals with.
                     tensor.raw_data = content
     return model, weights

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from rewrites.errors import QuantizeError
 from rewrites.limits import LARGEST_MESSAGE_BYTES
 from rewrites.map_types import restore_map_types_in_file
+from rewrites.mapped import release_pages
 
 if sys.platform != "win32":
     import fcntl
@@ -33,7 +34,7 @@ class WriteError(QuantizeError):
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -62,7 +63,7 @@ def data_file_of(path: Path) -> Path:
 def check_writable(path: Path, what: str = "output") -> None:
     """Refuse a path that `replacing` would fail on."""
     target = real_path(path)
-    with _explained(path):
+    with explained(path):
         tempfile.TemporaryFile(dir=target.parent).close()
         try:
             file, folder = path.stat(), target.parent.stat()
@@ -110,7 +111,7 @@ def replacing(path: Path, *, sole_writer: bool = False) -> Iterator[Path]:
     A `sole_writer` of this path first removes the drafts that killed processes left behind.
     """
     target = real_path(path)
-    for stale in target.parent.glob(f"{_prefix(target)}*") if sole_writer else ():
+    for stale in target.parent.glob(f"{draft_prefix(target)}*") if sole_writer else ():
         shutil.rmtree(stale, ignore_errors=True)
     with _drafting(path) as draft:
         yield draft
@@ -140,11 +141,11 @@ def save_model(
 
 
 def _write(model: ir.Model, path: Path, data_name: str | None = None) -> None:
-    ir.save(model, path, format="protobuf", external_data=data_name)
+    ir.save(model, path, format="protobuf", external_data=data_name, callback=lambda *_: release_pages())
     restore_map_types_in_file(model, path)
 
 
-def _prefix(target: Path) -> str:
+def draft_prefix(target: Path) -> str:
     """The start of the names of a file's drafts. Its own name could be too long to be part of another."""
     return f".onnx-qat-{zlib.crc32(os.fsencode(target.name)):08x}-"
 
@@ -153,7 +154,10 @@ def _prefix(target: Path) -> str:
 def _drafting(path: Path) -> Iterator[Path]:
     check_writable(path)
     target = real_path(path)
-    with _explained(path), tempfile.TemporaryDirectory(dir=target.parent, prefix=_prefix(target)) as folder:
+    with (
+        explained(path),
+        tempfile.TemporaryDirectory(dir=target.parent, prefix=draft_prefix(target)) as folder,
+    ):
         yield Path(folder, target.name)
 
 
@@ -204,7 +208,7 @@ def _replace_pair(model: ir.Model, draft: Path, target: Path) -> None:
     else:
         new_data.replace(data)
     draft.replace(target)
-    for interim_data in target.parent.glob(f"{_prefix(target)}*.data"):
+    for interim_data in target.parent.glob(f"{draft_prefix(target)}*.data"):
         interim_data.unlink()
 
 

@@ -8,20 +8,27 @@ import time
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from benchmarks.accuracy import language
 from benchmarks.accuracy.scoring import latency, score
-from benchmarks.accuracy.trials import CALIBRATORS, MAIN_MODELS, OTHER_MODELS, Trial, trials
+from benchmarks.accuracy.trials import CALIBRATORS, LANGUAGE_MODELS, MAIN_MODELS, OTHER_MODELS, Trial, trials
 
 PAGES = [Path(__file__).parents[2] / name for name in ("docs/accuracy.md", "README.md")]
 COLUMNS = {
     "accuracy": ".2f",
     "float accuracy": ".2f",
+    "perplexity": ".2f",
+    "float perplexity": ".2f",
+    "KL": ".4f",
     "agreement": ".2f",
     "cosine": ".4f",
     "dB": ".1f",
     "MB": ".2f",
     "size": ".2f",
     "latency": ".2f",
+    "prompt": ".2f",
+    "token": ".2f",
     "seconds": ".0f",
+    "peak GB": ".1f",
 }
 TIMED_TABLES = ("eight", "defaults", "four", "targets")
 # The README's rows, and their trials.
@@ -45,8 +52,10 @@ Results = dict[str, dict[str, float]]
 def run(trial: Trial, folder: Path) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         output, start = Path(scratch) / "quantized.onnx", time.perf_counter()
-        trial.write(folder, output)
-        figures = {"seconds": time.perf_counter() - start}
+        figures = trial.write(folder, output) or {}
+        figures["seconds"] = time.perf_counter() - start
+        if trial.table == "language":
+            return figures | language.score(folder, output)
         if trial.table in TIMED_TABLES:
             figures["latency"] = latency(folder, output, trial.runtime)
         return figures | score(folder, output, folder / trial.scored_on, trial.runtime)
@@ -93,7 +102,9 @@ def table(name: str, results: Results) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "folder", type=Path, help=f"holds a folder for each of {', '.join(MAIN_MODELS + OTHER_MODELS)}"
+        "folder",
+        type=Path,
+        help=f"holds a folder for each of {', '.join(MAIN_MODELS + OTHER_MODELS + LANGUAGE_MODELS)}",
     )
     parser.add_argument(
         "--only", nargs="*", default=["*"], metavar="GLOB", help="trials, such as 'four/fashion/*'"

@@ -1,5 +1,8 @@
-"""The peers at 8 bits, each with the best recipe that we know for it."""
+"""The peers, each with the best recipe that we know for it."""
 
+import subprocess
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -53,3 +56,25 @@ def nncf_quantizer(folder: Path, output: Path) -> None:
 def at_least_opset_13(model: onnx.ModelProto) -> onnx.ModelProto:
     version = next(entry.version for entry in model.opset_import if not entry.domain)
     return model if version >= 13 else onnx.version_converter.convert_version(model, 13)
+
+
+def onnxruntime_blocks(bits: int) -> Callable[[Path, Path], None]:
+    """MatMulNBits in blocks of 32, rounded to the nearest level, with 8-bit activations in its kernel."""
+
+    def write(folder: Path, output: Path) -> None:
+        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+        model = onnx.load(folder / "model.onnx")
+        quantizer = MatMulNBitsQuantizer(model, bits=bits, block_size=32, is_symmetric=True, accuracy_level=4)
+        quantizer.process()
+        onnx.save(quantizer.model.model, output)
+
+    return write
+
+
+def genai_builder(_: Path, output: Path) -> None:
+    """onnxruntime-genai's own 4-bit export of SmolLM2, which starts from the checkpoint."""
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
+    places = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-o", output.parent, "-c", output.parent / "cache"]
+    options = ["--extra_options", f"filename={output.name}", "hf_token=false"]
+    subprocess.run([*builder, *places, *options], check=True, stdout=subprocess.DEVNULL)

@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 
 import quantize
-from benchmarks.accuracy.peers import nncf_quantizer, onnxruntime_quantizer
+from benchmarks.accuracy.language import command
+from benchmarks.accuracy.peers import genai_builder, nncf_quantizer, onnxruntime_blocks, onnxruntime_quantizer
 from benchmarks.accuracy.runtimes import Runtime, onnxruntime, openvino
 
 # The first four have all trials, and the others those of the defaults.
@@ -19,6 +20,7 @@ OTHER_MODELS = (
     *("mobilenetv2", "mobilenetv3", "efficientnet", "dinov2"),
     *("resnet50.a1_in1k", "convnext_atto.d2_in1k", "deit_tiny_patch16_224.fb_in1k"),
 )
+LANGUAGE_MODELS = ("smollm2", "smollm2-optimum", "distilgpt2", "pythia")
 CALIBRATORS = ("auto", "minmax", "ema", "percentile", "mse", "entropy")
 RANDOM_ASSIGNMENTS = 10
 AVERAGE_BITS = 5
@@ -29,7 +31,8 @@ class Trial:
     table: str
     model: str
     setting: str
-    write: Callable[[Path, Path], None]
+    # It may return figures of its own.
+    write: Callable[[Path, Path], dict[str, float] | None]
     # Calibrators are compared on training samples that they did not see, as the default is chosen by that.
     scored_on: str = "test.npz"
     runtime: Runtime = onnxruntime
@@ -104,3 +107,20 @@ def trials() -> Iterator[Trial]:
         for calibrator in CALIBRATORS:
             write = ours(calibrator=calibrator, min_agreement=0)
             yield Trial("calibrators", model, calibrator, write, scored_on="validation.npz")
+    yield from language_trials()
+
+
+def language_trials() -> Iterator[Trial]:
+    blocks = "--weight-bits 4 --block-size 32"
+    for model in LANGUAGE_MODELS:
+        yield Trial("language", model, "defaults", command())
+        yield Trial("language", model, "W4, blocks of 32", command(blocks))
+        if model == "smollm2":
+            yield Trial("language", model, "no data", command(with_text=False))
+            trained = command(f"{blocks} --reconstruct --steps 100")
+            yield Trial("language", model, "W4, blocks of 32, --reconstruct --steps 100", trained)
+            for bits in (8, 4):
+                yield Trial(
+                    "language", model, f"onnxruntime, W{bits}, blocks of 32", onnxruntime_blocks(bits)
+                )
+            yield Trial("language", model, "onnxruntime-genai's builder, int4", genai_builder)

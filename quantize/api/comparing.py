@@ -10,14 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from quantize.data import Data, ImageOptions
+from quantize.data import Data, DataOptions, Tokenizer
 from quantize.data.image_options import Preprocess, Resize
 from quantize.diagnosis.advice import advise
 from quantize.diagnosis.examining import ExamineOptions
 from quantize.graph.feeding import samples_for
 from quantize.graph.files import finished, open_model, runnable
+from quantize.graph.folders import model_file
 from quantize.metrics.alignment import Alignment
 from quantize.metrics.comparison import CompareOptions, default_session
+from quantize.metrics.generation import time_tokens
 from quantize.metrics.latency import time_in_turns
 from quantize.pipeline.destinations import Destinations
 from quantize.pipeline.measurement import Measurement
@@ -58,13 +60,15 @@ def compare(
     bgr: bool = False,
     resize: Resize = "crop",
     preprocess: Preprocess | None = None,
+    tokenizer: Tokenizer | None = None,
+    sequence_length: int | None = None,
 ) -> CompareReport:
     """How close a quantized model is to the float one, how fast and how small, and where its error comes from.
 
     Args:
         float_model: The float model, or its file.
         quantized: Its export by this or any other tool, or that file.
-        data: As for `calibrate`; so are `threads`, `mean`, `std`, `bgr`, `resize` and `preprocess`.
+        data: As for `calibrate`; so are `threads` and the options from `mean` on.
         html: A file that gets the report as one self-contained page.
         min_agreement: The report's `passed` says whether the agreement is at least this. A miss raises nothing.
         layer_samples: How many samples the figures by layer get; by default 4 to 128, by the model's size.
@@ -107,14 +111,16 @@ def run_comparison(
     float_model: ModelSource, quantized: ModelSource, data: Data, given: Mapping[str, Any], progress: Progress
 ) -> CompareReport:
     """`given` holds the options, as flags or as keyword arguments."""
-    options, images = options_among(ReportOptions, given), options_among(ImageOptions, given)
+    options, reading = options_among(ReportOptions, given), options_among(DataOptions, given)
     with tempfile.TemporaryDirectory(prefix="onnx-qat-") as folder:
         original = _on_disk(float_model, Path(folder, "float.onnx"))
         export = _on_disk(quantized, Path(folder, "quantized.onnx"))
-        report, measurement = _compare_outputs(original, export, data, options, images, progress)
+        report, measurement = _compare_outputs(original, export, data, options, reading, progress)
         if options.min_agreement is not None:
             _apply_gate(report, options.min_agreement)
-        if options.layer_samples != 0:
+        # A language model has hundreds of layers, each of which would take runs of its own.
+        by_default = not measurement.samples.signature.predicts_tokens
+        if options.layer_samples or (options.layer_samples is None and by_default):
             _add_layers(report, export, measurement, options)
     if options.html is not None:
         with replacing(Path(options.html)) as draft:
@@ -126,13 +132,13 @@ def run_comparison(
 def _on_disk(source: ModelSource, spare: Path) -> Path:
     """A model in memory is measured as the file that `save` would write."""
     if isinstance(source, str | os.PathLike):
-        return Path(source)
+        return model_file(Path(source))
     save_model(finished(open_model(source)), spare)
     return spare
 
 
 def _compare_outputs(
-    original: Path, export: Path, data: Data, options: ReportOptions, images: ImageOptions, progress: Progress
+    original: Path, export: Path, data: Data, options: ReportOptions, reading: DataOptions, progress: Progress
 ) -> tuple[CompareReport, Measurement]:
     files, training = _about(export)
     model = open_model(original)
@@ -143,7 +149,7 @@ def _compare_outputs(
     sizes = bytes_of(source_files(model)), bytes_of(files)
     model = runnable(model)
     alignment = Alignment(model, CpuBackend(options.threads))
-    given = samples_for(model, data, images, options.threads)
+    given = samples_for(model, data, replace(reading, model_file=original), options.threads)
     samples, indices = alignment.samples(given), list(range(len(given)))
     labels_ignored = contradiction(
         alignment.pinned(model), samples, options.label_output, Backend(options.threads)
@@ -167,7 +173,9 @@ def _compare_outputs(
     gc.collect()
     timed = next(given.batches(indices[: options.batch_size], options.batch_size))
     try:
-        *_, report.latency = time_in_turns(default_session(original, options.threads), session, timed)
+        exact = default_session(original, options.threads)
+        *_, report.latency = time_in_turns(exact, session, timed)
+        report.token_latency = time_tokens(exact, session, given)
     except QuantizeError as error:  # onnxruntime may refuse a float model whose faults our loader repairs.
         logger.warning("the report has no latency: %s", error)
     return report, measurement

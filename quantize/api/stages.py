@@ -2,27 +2,27 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import onnx_ir as ir
 
 from quantize.calibration.options import DEFAULT_SAMPLE_LIMIT, CalibrateOptions, Calibrator
 from quantize.calibration.sensitivity import SAMPLES_TO_PROBE, Sensitivity, measure_sensitivities
-from quantize.data import Data, ImageOptions
+from quantize.data import Data, DataOptions, Tokenizer
 from quantize.data.image_options import Preprocess, Resize
-from quantize.exporting.stage import export_in_place
 from quantize.graph.files import finished, open_model
 from quantize.graph.quantizer import quantizers_in
 from quantize.optim.settings import Optimizer, Schedule
 from quantize.pipeline.gate import Metric
 from quantize.pipeline.job import Job
-from quantize.pipeline.quantizing import Quantization, QuantizeOptions
-from quantize.pipeline.without_data import quantize_without_data, refuse_options_for_data
-from quantize.pipeline.writing import export_checked
+from quantize.pipeline.quantizing import QuantizeOptions
+from quantize.pipeline.whole import WholeRun
+from quantize.pipeline.writing import ModelFile, export_checked
 from quantize.planning.rewriter import rewrite
 from quantize.runtime.mpi import Communicator, ranks_of
 from quantize.runtime.progress import QUIET
 from quantize.targets.options import BatchNormMode, ExportFormat, RewriteOptions
-from quantize.training.options import DEFAULT_BATCH_SIZE, Callback, Loss, TrainOptions
+from quantize.training.options import Callback, Loss, TrainOptions
 from rewrites.loading import ModelSource
 from rewrites.options import options_among
 from rewrites.values import name_of
@@ -43,6 +43,8 @@ def calibrate(
     bgr: bool = False,
     resize: Resize = "crop",
     preprocess: Preprocess | None = None,
+    tokenizer: Tokenizer | None = None,
+    sequence_length: int | None = None,
     communicator: "Communicator | None" = None,
 ) -> ir.Model:
     """A copy of a training graph whose ranges fit the data and the weights.
@@ -62,13 +64,15 @@ def calibrate(
         bgr: Feed image files as BGR. `mean` and `std` are then in that order.
         resize: How an image gets the model's size: "crop" its centre, "letterbox" or "stretch".
         preprocess: A function from a Pillow image to one sample, in place of the four options above.
+        tokenizer: For text, a tokenizer.json or its folder. By default it is the one beside the model.
+        sequence_length: For text, the tokens in a sample: 128, unless the model fixes that.
         communicator: One of mpi4py's, whose ranks share the work. All must make the same call, and get the
             same result.
     """
     given, ranks = dict(locals()), ranks_of(communicator)
     with ranks.together():
         calibration = options_among(CalibrateOptions, given)
-        job = Job(open_model(graph), data, options_among(ImageOptions, given), threads, ranks=ranks)
+        job = Job(open_model(graph), data, options_among(DataOptions, given), threads, ranks=ranks)
         job.calibrate(calibration)
     return finished(job.model)
 
@@ -78,7 +82,7 @@ def train(
     data: Data,
     steps: int,
     *,
-    batch_size: int = DEFAULT_BATCH_SIZE,
+    batch_size: int | None = None,
     loss: Loss | None = None,
     optimizer: Optimizer = "adam",
     learning_rate: float | None = None,
@@ -102,6 +106,8 @@ def train(
     bgr: bool = False,
     resize: Resize = "crop",
     preprocess: Preprocess | None = None,
+    tokenizer: Tokenizer | None = None,
+    sequence_length: int | None = None,
     communicator: "Communicator | None" = None,
 ) -> ir.Model:
     """A copy of a training graph in the best state that training reached on held-out samples.
@@ -110,10 +116,11 @@ def train(
 
     Args:
         graph: A training graph, or its file.
-        data: As for `calibrate`; so are `threads`, `mean`, `std`, `bgr`, `resize`, `preprocess` and
-            `communicator`.
+        data: As for `calibrate`; so are `threads`, `mean`, `std`, `bgr`, `resize`, `preprocess`,
+            `tokenizer`, `sequence_length` and `communicator`.
         steps: The number of updates.
-        batch_size: Samples per update, over all ranks, even if the model's own batch size is fixed.
+        batch_size: Samples per update, over all ranks, even if the model's own batch size is fixed. By default 64,
+            and for a language model as many as hold 512 tokens.
         loss: "distill" follows the float model, "cross-entropy" the labels. The default is "both" if the
             data has labels, and else "distill". For a QDQ model with labels and no teacher it is "cross-entropy".
         optimizer: "adam", or "sgd" with momentum.
@@ -136,7 +143,7 @@ def train(
     given, ranks = dict(locals()), ranks_of(communicator)
     with ranks.together():
         options = options_among(TrainOptions, given)
-        job = Job(open_model(graph), data, options_among(ImageOptions, given), threads, ranks=ranks)
+        job = Job(open_model(graph), data, options_among(DataOptions, given), threads, ranks=ranks)
         job.train(options)
     return finished(job.model)
 
@@ -152,6 +159,8 @@ def sensitivity(
     bgr: bool = False,
     resize: Resize = "crop",
     preprocess: Preprocess | None = None,
+    tokenizer: Tokenizer | None = None,
+    sequence_length: int | None = None,
 ) -> dict[str, Sensitivity]:
     """For each weight of a float model or a training graph, how much its rounding harms the outputs.
 
@@ -160,7 +169,7 @@ def sensitivity(
     given, graph = dict(locals()), open_model(model)
     if not any(quantizers_in(graph.graph)):
         graph = rewrite(graph, RewriteOptions())
-    job = Job(graph, data, options_among(ImageOptions, given), threads)
+    job = Job(graph, data, options_among(DataOptions, given), threads)
     found = measure_sensitivities(job.alignment.pinned(graph), job.source(SAMPLES_TO_PROBE, seed))
     return {name_of(quantizer.x): each for quantizer, each in found.items()}
 
@@ -169,6 +178,7 @@ def quantize_model(
     model: ModelSource,
     data: Data | None = None,
     *,
+    output: str | os.PathLike[str] | None = None,
     target: str = "ort-cpu",
     weight_bits: int | None = None,
     activation_bits: int | None = None,
@@ -190,7 +200,7 @@ def quantize_model(
     max_drop: float | None = None,
     metric: Metric | None = None,
     steps: int = 0,
-    batch_size: int = DEFAULT_BATCH_SIZE,
+    batch_size: int | None = None,
     loss: Loss | None = None,
     optimizer: Optimizer = "adam",
     learning_rate: float | None = None,
@@ -214,6 +224,8 @@ def quantize_model(
     bgr: bool = False,
     resize: Resize = "crop",
     preprocess: Preprocess | None = None,
+    tokenizer: Tokenizer | None = None,
+    sequence_length: int | None = None,
     communicator: "Communicator | None" = None,
 ) -> ir.Model:
     """The export of a float model: `create_training_graph`, `calibrate`, `train` and `export` in turn.
@@ -222,6 +234,8 @@ def quantize_model(
     Each argument is that of its stage, but for the gates, which calibration spends precision to meet.
 
     Args:
+        output: Also write the export here. For a model's folder this is a folder, with all its other files. If
+            that holds several models, the last decoder is returned.
         min_agreement: The least share of top-1 predictions that must equal the float model's. 0 accepts any export.
         max_drop: How much accuracy on the labels, or how much of `metric`, the export may lose.
         metric: A function from an onnxruntime session to a score that is higher if better. It gets the float
@@ -232,17 +246,11 @@ def quantize_model(
     """
     given, ranks = dict(locals()), ranks_of(communicator)
     with ranks.together():
-        options, images = QuantizeOptions.among(given), options_among(ImageOptions, given)
-        if data is None:
-            refuse_options_for_data(options, images)
-            graph = rewrite(open_model(model), options.rewriting)
-            outcome = quantize_without_data(graph, options, None)
-        else:
-            job = Job(
-                open_model(model), data, images, threads, QUIET, ranks, options.rewriting, options.training
-            )
-            outcome = Quantization(job, model, options, QUIET, ranks).run(None)
-    return export_in_place(job.model, format) if outcome.export is None else outcome.export.model
+        run = WholeRun(data, options_among(DataOptions, given), QuantizeOptions.among(given), QUIET, ranks)
+        results = run.quantize(model, None if output is None else ModelFile(Path(output)))
+        last = ranks.broadcast(results[-1].output if ranks.leads else None)
+    exported = results[-1].outcome.export if results else None
+    return open_model(last or model) if exported is None else exported.model
 
 
 def export(graph: ModelSource, format: ExportFormat = "qdq") -> ir.Model:

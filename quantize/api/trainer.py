@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from quantize.data import Data, ImageOptions, open_more
+from quantize.data import Data, DataOptions, Tokenizer
 from quantize.data.image_options import Preprocess, Resize
 from quantize.data.python_objects import is_array
 from quantize.graph.files import finished, open_model
@@ -37,14 +37,16 @@ class Trainer:
         bgr: bool = False,
         resize: Resize = "crop",
         preprocess: Preprocess | None = None,
+        tokenizer: Tokenizer | None = None,
+        sequence_length: int | None = None,
         communicator: "Communicator | None" = None,
     ) -> None:
         if not isinstance(options, TrainOptions):
             raise QuantizeError(f"the options are {options!r}; pass quantize.TrainOptions(steps=...)")
         self._ranks = ranks_of(communicator)
         with self._ranks.together():
-            images = ImageOptions(mean, std, bgr, resize, preprocess)
-            job = Job(open_model(graph), data, images, threads, ranks=self._ranks)
+            reading = DataOptions(mean, std, bgr, resize, preprocess, tokenizer, sequence_length)
+            job = Job(open_model(graph), data, reading, threads, ranks=self._ranks)
             self._loop = job.start_training(options)
         self._run, self._job = self._loop.run, job
 
@@ -79,7 +81,7 @@ class Trainer:
         with self._ranks.together():
             if batch is None:
                 return self._loop.step(None)
-            return self._loop.step(self._job.alignment.samples(open_more(batch, self._job.samples)))
+            return self._loop.step(self._job.alignment.samples(self._job.open_batch(batch)))
 
     def validate(self) -> float:
         """The current state's loss on the held-out samples. It changes nothing, not even the best state."""

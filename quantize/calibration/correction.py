@@ -6,28 +6,28 @@ low bit width refitted by least squares.
 """
 
 import math
-import tempfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from quantize.calibration.gptq import Compensator, round_rows
-from quantize.calibration.layers import CorrectableLayer, correctable_layers
-from quantize.calibration.moments import Moments, times
+from quantize.calibration.layers import CorrectableLayer
+from quantize.calibration.moments import DAMPING_PER_SHORTAGE, Moments, times
 from quantize.calibration.options import FINE_GRID_BITS
 from quantize.calibration.source import Source
-from quantize.calibration.sweep import Sweep
+from quantize.calibration.sweep import sweeping
+from quantize.graph.dynamic import round_inputs_of_blocks
 from quantize.graph.modes import float_model, leave_training
-from quantize.graph.quantizer import Quantizer
 from quantize.graph.record import editing_record
 from quantize.graph.roles import Roles, positions_in
 from quantize.operators.grid import NUMPY
 from quantize.runtime.ranks import Ranks
+from quantize.targets.registry import target_of
 from rewrites.builder import Builder
-from rewrites.errors import QuantizeError
 from rewrites.layers import LINEAR_OPS
+from rewrites.mapped import Spill, release_pages
 from rewrites.values import Array, array_of, assign, input_of, is_op, name_of
 
 # A layer is corrected on this many output positions, or on more if a wide layer is reconstructed.
@@ -40,80 +40,87 @@ _ROWS_AT_ONCE = 1024
 _WIDEST_RUN, _WIDEST_RUN_TO_RECONSTRUCT = 1152, 5120
 
 
+@dataclass(frozen=True)
+class Method:
+    # Whether GPTQ also rounds the matrix products with fine weights.
+    rounds_all: bool = False
+    rows: int = _ROWS
+    damping_per_shortage: float = DAMPING_PER_SHORTAGE
+    # Whether a layer that is not refitted keeps the spread of each channel.
+    rescales: bool = True
+
+
 def correct_layers(
-    model: ir.Model, weights: set[Quantizer], reconstruct: bool, source: Source
+    model: ir.Model, layers: list[CorrectableLayer], method: Method, source: Source
 ) -> list[CorrectableLayer]:
-    """Correct these weights' layers in place and return them. The caller must freeze the ranges that GPTQ set."""
+    """Correct these layers in place, and return those that changed. The caller must freeze the ranges that GPTQ set."""
     quantized = model.clone()
     leave_training(quantized.graph)
     exact = float_model(quantized, original=False)
+    if target_of(model.graph).conventions.runs_in_onnxruntime:
+        round_inputs_of_blocks(Builder(quantized.graph))
     inputs = [
         {node.name: input_of(node, 0) for node in each.graph if is_op(node, *LINEAR_OPS)}
         for each in (exact, quantized)
     ]
-    layers = [layer for layer in correctable_layers(model.graph) if layer.weight in weights]
-    layers = [layer for layer in layers if layer.bias is not None or changes_rounding(layer, reconstruct)]
+    layers = [
+        layer for layer in layers if layer.bias is not None or changes_rounding(layer, method.rounds_all)
+    ]
     ranks, own = source.ranks, source.share()
     roles = Roles.of(model.graph)
     masks = [roles.real_tokens(batch.inputs) for batch in own.batches()]
     batch_count = sum(ranks.gather(len(masks)))
-    op, done = Builder(model.graph), []
-    source.progress.start("Reconstructing" if reconstruct else "Correcting", len(layers))
-    try:
-        with (
-            tempfile.TemporaryDirectory() as one,
-            tempfile.TemporaryDirectory() as other,
-            editing_record(op.graph) as record,
-        ):
-            sweeps = Sweep(exact, own, Path(one)), Sweep(quantized, own, Path(other))
-            for layer in layers:
-                ends = (s.arrays(x[layer.node.name]) for s, x in zip(sweeps, inputs, strict=True))
-                pairs = zip(*ends, masks, strict=True) if masks else ()
-                rng = np.random.default_rng([source.seed, ranks.rank])
-                moments = _gather(layer, pairs, batch_count, reconstruct, rng)
-                moments.merge(ranks)
-                if moments.count >= _FEWEST_ROWS:
-                    for parameter, array in _shared_corrections(layer, moments, ranks):
-                        if parameter not in layer.weight.range_variables:
-                            record.keep_original(op, parameter)
-                        assign(parameter, array)
-                        assign(quantized.graph.initializers[name_of(parameter)], array)
-                    done.append(layer)
-                source.progress.advance(1)
-    except OSError as error:
-        raise QuantizeError(
-            f"cannot keep activations in '{tempfile.gettempdir()}' ({error.strerror or error}); "
-            "point TMPDIR at a larger disk, or use fewer calibration samples"
-        ) from error
+    op, spill, done = Builder(model.graph), Spill(), []
+    source.progress.start("Reconstructing" if method.rounds_all else "Correcting", len(layers))
+    with sweeping(exact, own) as one, sweeping(quantized, own) as other, editing_record(op.graph) as record:
+        for layer in layers:
+            ends = (sweep.arrays(x[layer.node.name]) for sweep, x in zip((one, other), inputs, strict=True))
+            pairs = zip(*ends, masks, strict=True) if masks else ()
+            rng = np.random.default_rng([source.seed, ranks.rank])
+            moments = _gather(layer, pairs, batch_count, method, rng)
+            moments.merge(ranks)
+            if moments.count >= _FEWEST_ROWS:
+                for parameter, array in _shared_corrections(layer, moments, method, ranks):
+                    if parameter not in layer.weight.range_variables:
+                        record.keep_original(op, parameter)
+                    assign(parameter, kept := spill.keep(array))
+                    assign(quantized.graph.initializers[name_of(parameter)], kept)
+                done.append(layer)
+            release_pages()
+            source.progress.advance(1)
     return done
 
 
-def changes_rounding(layer: CorrectableLayer, reconstruct: bool) -> bool:
+def changes_rounding(layer: CorrectableLayer, rounds_all: bool) -> bool:
     """Whether GPTQ rounds the weight. A convolution gains at any bit width, as neighbouring pixels correlate."""
-    if not layer.weight.grid.signed or layer.weight.grid.is_float8 or layer.weight.axis is None:
+    grid = layer.weight.grid
+    if not (grid.signed or layer.block_size) or grid.is_float8 or layer.weight.axis is None:
         return False
-    return reconstruct or layer.is_conv or layer.weight.grid.num_bits < FINE_GRID_BITS
+    return rounds_all or layer.is_conv or grid.num_bits < FINE_GRID_BITS
 
 
 def _gather(
     layer: CorrectableLayer,
     batches: Iterable[tuple[Array, Array, Array | None]],
     count: int,
-    reconstruct: bool,
+    method: Method,
     rng: np.random.Generator,
 ) -> Moments:
     """Accumulate the moments of this rank's batches. `count` is the number of batches on all ranks."""
     matrices = layer.matrices()
     groups, outputs, width = *matrices.shape[:2], math.prod(matrices.shape[2:])
     length = math.ceil(
-        width / math.ceil(width / (_WIDEST_RUN_TO_RECONSTRUCT if reconstruct else _WIDEST_RUN))
+        width / math.ceil(width / (_WIDEST_RUN_TO_RECONSTRUCT if method.rounds_all else _WIDEST_RUN))
     )
     runs = [slice(start, start + length) for start in range(0, width, length)]
-    rounds = changes_rounding(layer, reconstruct)
-    # At a high bit width the error is so small that a refit mostly overfits the samples.
-    refits = rounds and len(runs) == 1 and layer.weight.grid.num_bits < FINE_GRID_BITS
-    moments = Moments(matrices.reshape(groups, outputs, width), runs if rounds else [], refits)
-    quota = math.ceil(max(_ROWS, _ROWS_PER_INPUT * length) / count)
+    rounds = changes_rounding(layer, method.rounds_all)
+    # At a high bit width the error is so small that a refit mostly overfits the samples. It would spoil a
+    # tied table for its lookups.
+    refits = rounds and len(runs) == 1 and layer.weight.grid.num_bits < FINE_GRID_BITS and not layer.is_tied
+    moments = Moments(
+        matrices.reshape(groups, outputs, width), runs if rounds else [], refits, method.rescales
+    )
+    quota = math.ceil(max(method.rows, _ROWS_PER_INPUT * length) / count)
     waiting: list[list[Array]] = []
 
     def add_waiting() -> None:
@@ -136,21 +143,26 @@ def _gather(
 
 
 def _shared_corrections(
-    layer: CorrectableLayer, moments: Moments, ranks: Ranks
+    layer: CorrectableLayer, moments: Moments, method: Method, ranks: Ranks
 ) -> list[tuple[ir.Value, Array]]:
     """Compute the corrections on rank 0 and broadcast them, as another processor could round differently."""
-    found = [(name_of(value), array) for value, array in _corrections(layer, moments)] if ranks.leads else []
+    found = (
+        [(name_of(value), array) for value, array in _corrections(layer, moments, method)]
+        if ranks.leads
+        else []
+    )
     graph = layer.node.graph
     assert graph is not None
     return [(graph.initializers[name], array) for name, array in ranks.broadcast(found)]
 
 
-def _corrections(layer: CorrectableLayer, moments: Moments) -> Iterator[tuple[ir.Value, Array]]:
+def _corrections(
+    layer: CorrectableLayer, moments: Moments, method: Method
+) -> Iterator[tuple[ir.Value, Array]]:
     grid, weights = layer.weight.grid, moments.weights
     low, high = layer.weight.stored_range()
     if moments.runs:
-        weights, high = _round(layer, moments)
-        low = -high
+        weights, low, high = _round(layer, moments, method)
         yield layer.parameter, layer.layout.as_weight(weights)
         yield from zip(layer.weight.range_variables, (low.ravel(), high.ravel()), strict=True)
     if layer.bias is not None:
@@ -163,10 +175,14 @@ def _corrections(layer: CorrectableLayer, moments: Moments) -> Iterator[tuple[ir
         yield layer.bias, array_of(layer.bias) + error.ravel()
 
 
-def _round(layer: CorrectableLayer, moments: Moments) -> tuple[Array, Array]:
-    """Return the weights after GPTQ, and the upper ends of their ranges."""
+def _round(layer: CorrectableLayer, moments: Moments, method: Method) -> tuple[Array, Array, Array]:
+    """Return the weights after GPTQ, and the ends of their ranges."""
     centred, weights, runs = layer.bias is not None, moments.weights, []
-    for run, covariance in zip(moments.runs, moments.covariances(centred), strict=True):
+    for run, covariance in zip(
+        moments.runs, moments.covariances(centred, method.damping_per_shortage), strict=True
+    ):
         weights = moments.refitted(covariance, centred)
         runs.append((run, Compensator(covariance)))
-    return round_rows(layer.weight.grid, weights * moments.gains(centred), runs, layer.block_size)
+    if method.rescales:
+        weights = weights * moments.gains(centred)
+    return round_rows(layer.weight.grid, weights, runs, layer.block_size)

@@ -12,6 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
+from quantize.calibration.block_scales import best_scales, range_of, signed_levels
 from quantize.calibration.options import FINE_GRID_BITS
 from quantize.operators.grid import NUMPY, Grid
 from rewrites.values import Array
@@ -22,12 +23,14 @@ _BLOCK = 64
 _RANGE_SHARES = (1.0, 0.85, 0.72, 0.61, 0.52, 0.44)
 # The projection constrains at most this many of a row's largest weights, in this many passes over them.
 _MOST_CLIPPED, _ROUNDS = 48, 4
+# Rows round independently, so a large weight goes in parts of about this many elements.
+_ELEMENTS_AT_ONCE = 1 << 22
 
 
 class Compensator:
     """Rounds rows by GPTQ. The covariances have the shape [groups, inputs, inputs], and must be positive definite.
 
-    Rows are [groups, outputs, inputs]. Scales are too, or have one entry for each row.
+    Rows are [groups, outputs, inputs]. Scales are too, or have one entry for each row. They may be negative.
     """
 
     def __init__(self, covariance: Array) -> None:
@@ -92,9 +95,10 @@ class Compensator:
         moved, size = (np.take_along_axis(each, held, axis=1) for each in (rows, scales))
         groups = np.arange(len(rows))[:, None, None, None]
         coupling, forces = self._inverse[groups, held[:, :, None], held[:, None, :]], np.zeros_like(moved)
+        lows, highs = np.sort([levels[0] * size, levels[1] * size], axis=0)
         for k in list(range(count)) * _ROUNDS:
             free = moved[:, k] + forces[:, k] * coupling[:, k, k]
-            force = (free - free.clip(levels[0] * size[:, k], levels[1] * size[:, k])) / coupling[:, k, k]
+            force = (free - free.clip(lows[:, k], highs[:, k])) / coupling[:, k, k]
             moved -= coupling[:, k] * (force - forces[:, k])[:, None]
             forces[:, k] = force
         multipliers = np.zeros(rows.shape, np.float32)
@@ -114,23 +118,42 @@ def _inverse_of_lower(matrices: Array) -> Array:
     return inverse
 
 
-def round_rows(
-    grid: Grid, rows: Array, runs: Sequence[tuple[slice, Compensator]], block_size: int | None
-) -> tuple[Array, Array]:
-    """Return the new weights and the upper ends of their ranges, whose last axis has one entry per block or row."""
-    size = block_size or rows.shape[2]
-    peaks = np.maximum.reduceat(np.abs(rows), np.arange(0, rows.shape[2], size), axis=2)
+_Runs = Sequence[tuple[slice, Compensator]]
+
+
+def round_rows(grid: Grid, rows: Array, runs: _Runs, block_size: int | None) -> tuple[Array, Array, Array]:
+    """Return the new weights and the two ends of their ranges, whose last axis has one entry per block or row."""
+    step = max(_ELEMENTS_AT_ONCE // rows[:, :1].size, 1)
+    weights, lows, highs = np.empty(rows.shape, np.float32), [], []
+    for part in (slice(start, start + step) for start in range(0, rows.shape[1], step)):
+        if block_size is None:
+            weights[:, part], high = _round_channels(grid, rows[:, part], runs)
+            low = -high
+        else:
+            weights[:, part], scales = _round_blocks(grid, rows[:, part], runs, block_size)
+            low, high = range_of(grid, scales)
+        lows.append(low)
+        highs.append(high)
+    return weights, np.concatenate(lows, axis=1), np.concatenate(highs, axis=1)
+
+
+def _round_channels(grid: Grid, rows: Array, runs: _Runs) -> tuple[Array, Array]:
+    peaks = np.abs(rows).max(axis=2, keepdims=True)
     best, best_highs, least = np.empty_like(rows), peaks.copy(), np.full(rows.shape[:2], np.inf)
     for share in _RANGE_SHARES if grid.num_bits < FINE_GRID_BITS else _RANGE_SHARES[:1]:
         highs = peaks * np.float32(share)
         scales = grid.scale(NUMPY, -highs, highs)
-        scales = scales[..., np.arange(rows.shape[2]) // size] if block_size else scales
-        parts = [
-            each.round(rows[..., run], scales[..., run] if block_size else scales, grid.levels)
-            for run, each in runs
-        ]
+        parts = [each.round(rows[..., run], scales, grid.levels) for run, each in runs]
         errors = sum(error for _, error in parts)
         better = errors < least
         best[better] = np.concatenate([part for part, _ in parts], axis=2)[better]
         best_highs[better], least = highs[better], np.minimum(least, errors)
     return best, best_highs
+
+
+def _round_blocks(grid: Grid, rows: Array, runs: _Runs, size: int) -> tuple[Array, Array]:
+    padded = np.pad(rows, [(0, 0), (0, 0), (0, -rows.shape[2] % size)])
+    scales = best_scales(grid, padded.reshape(-1, size)).reshape(*rows.shape[:2], -1)
+    spread, levels = np.repeat(scales, size, axis=2)[..., : rows.shape[2]], signed_levels(grid)
+    parts = [each.round(rows[..., run], spread[..., run], levels)[0] for run, each in runs]
+    return np.concatenate(parts, axis=2), scales

@@ -1,6 +1,6 @@
 """A training graph's layers as matrices: which weights and biases a correction may change, and their layout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -15,13 +15,15 @@ from rewrites.values import Array, array_of, attribute, input_of, is_op, optiona
 
 @dataclass(frozen=True)
 class CorrectableLayer:
-    """A Conv, Gemm or MatMul that shares neither its weight nor its bias with another node."""
+    """A Conv, Gemm or MatMul that shares neither its weight nor its bias with another layer."""
 
     node: ir.Node
     weight: Quantizer
     bias: ir.Value | None
     # For a MatMul with a bias, this is the output of the Add.
     output: ir.Value
+    # Whether its weight is also a table of embeddings.
+    is_tied: bool = False
 
     @property
     def parameter(self) -> ir.Value:
@@ -37,7 +39,8 @@ class CorrectableLayer:
 
     @property
     def layout(self) -> MatrixLayout:
-        return MatrixLayout.of(self.node, array_of(self.parameter).shape)
+        layout = MatrixLayout.of(self.node, array_of(self.parameter).shape)
+        return replace(layout, output_axis=1) if self.is_tied else layout
 
     @property
     def channel_shape(self) -> tuple[int, ...]:
@@ -72,26 +75,42 @@ class CorrectableLayer:
         return [(first, total - first) for first, total in zip(firsts, totals, strict=True)]
 
 
-def correctable_layers(graph: ir.Graph) -> list[CorrectableLayer]:
+def correctable_layers(graph: ir.Graph, with_tied: bool = False) -> list[CorrectableLayer]:
     unrounded = {each.rounded: each.bias for each in rounded_biases(graph)}
     by_result = {each.result: each for each in quantizers_in(graph) if not each.is_fixed}
     layers = []
     for node in graph:
         weight = by_result.get(input_of(node, 1)) if is_op(node, "Conv", "Gemm", "MatMul") else None
+        table = _tied_table(node, by_result) if with_tied else None
+        weight = table or weight
         if weight is None or attribute(node, "transA"):
             continue
         stored, rounded = weight.source, weight.result
-        if not (is_parameter(stored) and only_reader(stored) and only_reader(rounded)):
+        if not (is_parameter(stored) and only_reader(stored) and (table or only_reader(rounded))):
             continue
         if node.op_type == "Conv" or rank_of(stored) == 2:
             given = optional_input(node, BIAS)
+            layer = CorrectableLayer(node, weight, None, node.outputs[0], is_tied=table is not None)
             if given is None:
-                layers.append(_with_added_bias(CorrectableLayer(node, weight, None, node.outputs[0])))
+                layers.append(_with_added_bias(layer))
             elif given in unrounded:
-                layers.append(CorrectableLayer(node, weight, unrounded[given], node.outputs[0]))
+                layers.append(replace(layer, bias=unrounded[given]))
             elif is_learned(given) and only_reader(given) and rank_of(given) == 1:
-                layers.append(CorrectableLayer(node, weight, given, node.outputs[0]))
+                layers.append(replace(layer, bias=given))
     return layers
+
+
+def _tied_table(node: ir.Node, by_result: dict[ir.Value, Quantizer]) -> Quantizer | None:
+    """Return the table that a product reads transposed, if all its other readers look up rows."""
+    if not is_op(node, "Gemm", "MatMul"):
+        return None
+    table, before = input_of(node, 1), input_of(node, 1).producer()
+    if not attribute(node, "transB"):
+        if table in by_result or before is None or not is_op(before, "Transpose") or not only_reader(table):
+            return None
+        table, node = input_of(before, 0), before
+    others = [each for each in table.consumers() if each is not node]
+    return by_result.get(table) if others and all(is_op(each, "Gather") for each in others) else None
 
 
 def _with_added_bias(layer: CorrectableLayer) -> CorrectableLayer:
@@ -100,5 +119,5 @@ def _with_added_bias(layer: CorrectableLayer) -> CorrectableLayer:
         return layer
     bias = input_of(add, int(add.inputs[0] is layer.output))
     if is_parameter(bias) and only_reader(bias) and array_of(bias).shape == (layer.layout.output_channels,):
-        return CorrectableLayer(layer.node, layer.weight, bias, add.outputs[0])
+        return replace(layer, bias=bias, output=add.outputs[0])
     return layer

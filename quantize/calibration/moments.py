@@ -8,7 +8,7 @@ from quantize.runtime.ranks import Ranks
 from rewrites.values import Array
 
 # The damping of a covariance's diagonal grows with the ratio of inputs to rows.
-_DAMPING, _DAMPING_PER_SHORTAGE = 0.003, 1.5
+_DAMPING, DAMPING_PER_SHORTAGE = 0.003, 1.5
 # A channel whose spread is further off than this factor is mostly noise, which no gain can mend.
 _MOST_GAIN = 1.25
 
@@ -16,14 +16,14 @@ _MOST_GAIN = 1.25
 class Moments:
     """Sums over rows of a layer's inputs, and of the output error that the rounding of those inputs causes."""
 
-    def __init__(self, weights: Array, runs: list[slice], refits: bool) -> None:
+    def __init__(self, weights: Array, runs: list[slice], refits: bool, rescales: bool) -> None:
         self.weights, self.runs, self.count = weights, runs, 0
         groups, outputs, inputs = weights.shape
         self._inputs, self._exact_inputs = np.zeros((groups, inputs)), np.zeros((groups, inputs))
         self._products = [np.zeros((groups, *[len(range(inputs)[run])] * 2), np.float32) for run in runs]
         self._cross = np.zeros((groups, inputs, outputs), np.float32) if refits else None
         # The sums of each output's squares, for the exact and the rounded inputs. A refit has no need of them.
-        self._squares = np.zeros((2, groups, outputs)) if runs and not refits else None
+        self._squares = np.zeros((2, groups, outputs)) if runs and rescales and not refits else None
         self._origin: Array | None = None
 
     def add(self, exact: Array, rounded: Array) -> None:
@@ -37,7 +37,11 @@ class Moments:
         for run, products in zip(self.runs, self._products, strict=True):
             products += centred[..., run].mT @ centred[..., run]
         if self._cross is not None:
-            self._cross += centred.mT @ ((exact - rounded) @ self.weights.mT)
+            errors, (_, outputs, inputs) = exact - rounded, self.weights.shape
+            if centred.shape[1] * (2 * outputs - inputs) > inputs * outputs:
+                self._cross += (centred.mT @ errors) @ self.weights.mT
+            else:
+                self._cross += centred.mT @ (errors @ self.weights.mT)
         if self._squares is not None:
             for squares, inputs in zip(self._squares, (exact, rounded), strict=True):
                 outputs = inputs @ self.weights.mT
@@ -76,7 +80,7 @@ class Moments:
     def mean_exact_output(self) -> Array:
         return times(self.weights, self._exact_inputs / self.count)
 
-    def covariances(self, centred: bool) -> Iterator[Array]:
+    def covariances(self, centred: bool, damping_per_shortage: float) -> Iterator[Array]:
         """Yield a damped covariance for each run. Unless `centred`, it includes the mean, which no bias absorbs."""
         mean, offset = self.mean_input, self.mean_input - self._origin
         for run, products in zip(self.runs, self._products, strict=True):
@@ -85,7 +89,7 @@ class Moments:
                 covariance += _outer(mean[:, run], mean[:, run])
             diagonal = np.einsum("gkk->gk", covariance)
             typical = diagonal.mean(axis=1, keepdims=True)
-            share = _DAMPING + _DAMPING_PER_SHORTAGE * diagonal.shape[1] / self.count
+            share = _DAMPING + damping_per_shortage * diagonal.shape[1] / self.count
             diagonal += np.where(typical > 0, share * typical, 1)
             yield covariance
 
@@ -114,8 +118,15 @@ class Moments:
         cross = self._cross / self.count - _outer(self.mean_input - self._origin, mean_error)
         if not centred:
             cross += _outer(self.mean_input, mean_error)
-        fitted: Array = self.weights + np.linalg.solve(covariance, cross).mT.astype(np.float32)
+        fitted: Array = self.weights + _solve(covariance, cross).mT
         return fitted
+
+
+def _solve(matrices: Array, right: Array) -> Array:
+    """NumPy solves in float64, which for the logits of a language model would take gigabytes."""
+    if right.shape[2] > 8 * right.shape[1]:
+        return np.asarray(np.linalg.inv(matrices).astype(np.float32) @ right.astype(np.float32, copy=False))
+    return np.linalg.solve(matrices, right).astype(np.float32)
 
 
 def _outer(left: Array, right: Array) -> Array:

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.calibration import search
+from quantize.calibration.block_scales import best_scales, range_of
 from quantize.calibration.observers import (
     Extremes,
     Histogram,
@@ -19,6 +20,7 @@ from quantize.graph.weight_ranges import by_channel, full_range, quantized_weigh
 from quantize.operators.channels import Channels
 from quantize.operators.grid import NUMPY
 from quantize.targets.options import DEFAULT_BITS
+from rewrites.mapped import release_pages
 from rewrites.topology import only_reader
 from rewrites.values import input_of, is_op
 
@@ -112,11 +114,14 @@ def _partner_in_rectified_sum(quantizer: Quantizer) -> ir.Value | None:
 def set_weight_ranges(model: ir.Model, quantizers: set[Quantizer], calibrator: Calibrator) -> list[Quantizer]:
     """Set the ranges, and return the quantizers whose range was searched."""
     searched = []
-    for quantizer, weight in quantized_weights(model):
-        if quantizer in quantizers:
-            ends = full_range(quantizer, weight)
-            if quantizer.grid.num_bits < FINE_GRID_BITS and _method_for(quantizer, calibrator) in _SEARCHES:
-                ends = search.best_range_for_weight(quantizer.grid, by_channel(weight, quantizer.axis), *ends)
-                searched.append(quantizer)
-            quantizer.set_range(*ends)
+    for quantizer, weight in quantized_weights(model, quantizers):
+        grid, ends = quantizer.grid, full_range(quantizer, weight)
+        if grid.num_bits < FINE_GRID_BITS and _method_for(quantizer, calibrator) in _SEARCHES:
+            if quantizer.blocks:
+                ends = range_of(grid, best_scales(grid, weight))
+            else:
+                ends = search.best_range_for_weight(grid, by_channel(weight, quantizer.axis), *ends)
+            searched.append(quantizer)
+        quantizer.set_range(*ends)
+        release_pages()
     return searched

@@ -15,10 +15,12 @@ import onnx_ir as ir
 from quantize.calibration.backward import BackwardPass
 from quantize.calibration.search import best_range_for_weight
 from quantize.calibration.source import Source
+from quantize.data import Batch
 from quantize.graph.modes import float_model
-from quantize.graph.quantizer import Quantizer
+from quantize.graph.quantizer import Quantizer, quantizers_in
 from quantize.graph.roles import Roles
 from quantize.graph.weight_ranges import by_channel, full_range, quantized_weights
+from quantize.metrics.tokens import TokenMeasure
 from quantize.operators.channels import Channels
 from quantize.operators.grid import NUMPY
 from rewrites.builder import Builder
@@ -47,10 +49,10 @@ class Sensitivity:
 
 
 def measure_sensitivities(model: ir.Model, source: Source) -> dict[Quantizer, Sensitivity]:
-    weights = dict(quantized_weights(model))
-    traces = _traces_by_channel(model, list(weights), source)
+    weights = [q for q in quantizers_in(model.graph) if q.is_weight and not q.is_fixed]
+    traces = _traces_by_channel(model, weights, source)
     found = {}
-    for quantizer, weight in weights.items():
+    for quantizer, weight in quantized_weights(model):
         if (trace := traces.get(quantizer)) is None:
             found[quantizer] = Sensitivity(weight.size, np.inf, {LOW_BITS: np.inf, HIGH_BITS: 0.0})
             continue
@@ -100,7 +102,10 @@ def _traces_by_channel(
         for batch in own.watched_batches("Probing sensitivity"):
             outputs = forward.run(batch.inputs).values()
             signs = [
-                _scaled_signs(rng, y, roles.real_positions(batch.inputs, y), len(heads)) for y in outputs
+                _token_direction(rng, roles, batch, y)
+                if head.kind == "tokens"
+                else _scaled_signs(rng, y, roles.real_positions(batch.inputs, y), len(heads))
+                for head, y in zip(roles.heads, outputs, strict=True)
             ]
             for name, (square,) in backward.run(batch.inputs, signs).items():
                 totals[name] = totals.get(name, np.zeros(())) + square
@@ -109,6 +114,13 @@ def _traces_by_channel(
     by_rank = source.ranks.gather(totals)
     parts = {q: [each[name_of(q.x)] for each in by_rank if q.x.name in each] for q in quantizers}
     return {quantizer: 2 * sum(own, np.zeros(())) / probes for quantizer, own in parts.items() if own}
+
+
+def _token_direction(rng: np.random.Generator, roles: Roles, batch: Batch, logits: Array) -> Array:
+    """A language model's loss is the KL divergence, to which most of its logits add nothing."""
+    measure = TokenMeasure(roles)
+    measure.add(batch, logits, logits)
+    return measure.direction(batch, logits, rng) / np.float32(batch.count**0.5)
 
 
 def _scaled_signs(rng: np.random.Generator, y: Array, real: Array | None, outputs: int) -> Array:

@@ -44,6 +44,9 @@ class Source:
             self, indices=[self.indices[i] for i in spread_sample(len(self.indices), limit, self.seed)]
         )
 
+    def within_tokens(self, tokens: int) -> Self:
+        return self.at_most(self.samples.within_tokens(len(self.indices), tokens))
+
     def halves(self) -> tuple[Self, Self]:
         middle = len(self.indices) // 2
         return replace(self, indices=self.indices[:middle]), replace(self, indices=self.indices[middle:])

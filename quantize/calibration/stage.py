@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from quantize.calibration.correction import changes_rounding, correct_layers
+from quantize.calibration.correction import Method, changes_rounding, correct_layers
 from quantize.calibration.equalization import equalize
 from quantize.calibration.held_out import errors_on
+from quantize.calibration.language import Lessons, calibrate_language, is_for_language
 from quantize.calibration.layers import correctable_layers
 from quantize.calibration.mixed_precision import narrow_to_budget
 from quantize.calibration.options import FINE_GRID_BITS, CalibrateOptions, CalibrationReport, Standing
@@ -49,11 +50,16 @@ def calibrate_in_place(
     source: Source,
     held_out: Source,
     accepts: Acceptance | None = None,
+    lessons: Lessons | None = None,
 ) -> CalibrationReport:
     """Set every range that is observed, learned or unset, from the float model."""
     graph, record = model.graph, Record.of(model.graph)
     activations, weights = _adjustable(graph, record)
     corrects = _is_correctable(graph, record, options) and options.calibrator == "auto"
+    if corrects and is_for_language(model):
+        report = calibrate_language(model, options, source, {} if lessons is None else lessons)
+        _stop_observing(graph, [quantizer for quantizer in weights if not quantizer.is_fixed])
+        return report
     if options.calibrator == "auto" and activations:
         source = without_outliers(model, source)
     report = CalibrationReport(len(source.indices))
@@ -67,7 +73,7 @@ def calibrate_in_place(
         for quantizer in weights:
             # With so few levels, one more level gains over half a decibel.
             if quantizer.grid.signed and quantizer.grid.num_bits < FINE_GRID_BITS:
-                quantizer.use_lowest_level()
+                quantizer.set_grid(replace(quantizer.grid, narrow_range=False))
     _stop_observing(graph, set_activation_ranges(model, activations, options.calibrator, source))
 
     held_out = held_out.at_most(_SAMPLES_TO_MEASURE)
@@ -170,7 +176,8 @@ def _calibrate_weights(
     searched = set_weight_ranges(model, weights, options.calibrator)
     if corrects or options.reconstruct:
         limit = _SAMPLES_TO_RECONSTRUCT if options.reconstruct else _SAMPLES_TO_CORRECT
-        layers = correct_layers(model, weights, options.reconstruct, source.at_most(limit))
+        layers = [layer for layer in correctable_layers(model.graph) if layer.weight in weights]
+        layers = correct_layers(model, layers, Method(rounds_all=options.reconstruct), source.at_most(limit))
         searched += [layer.weight for layer in layers if changes_rounding(layer, options.reconstruct)]
     _stop_observing(model.graph, searched)
     return [layer.node.name or "" for layer in layers]

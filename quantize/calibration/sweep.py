@@ -6,6 +6,7 @@ forward pass.
 
 import contextlib
 import itertools
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -14,8 +15,11 @@ import onnx_ir as ir
 
 from quantize.calibration.source import Source
 from quantize.data.conversion import stored_type
+from rewrites.errors import QuantizeError
 from rewrites.topology import reads
 from rewrites.values import Array, name_of
+
+_OPEN_FILES = 128
 
 
 class Sweep:
@@ -31,7 +35,10 @@ class Sweep:
                 self._awaited.setdefault(value, set()).add(node)
         fed = source.samples.signature.names
         inputs = [x for x in model.graph.inputs if x.name in fed or not x.is_initializer()]
-        self._batches = self._store(inputs, (batch.inputs for batch in source.batches()))
+        # A deep decoder has more caches than a process may have open files.
+        for start in range(0, len(inputs), _OPEN_FILES):
+            part = inputs[start : start + _OPEN_FILES]
+            self._batches = self._store(part, (batch.inputs for batch in source.batches()))
 
     def arrays(self, value: ir.Value) -> Iterator[Array]:
         """Yield the value for each batch. Call in graph order, and only for values that a node has yet to read."""
@@ -91,6 +98,18 @@ class Sweep:
                 found.add(node)
                 pending += [each for each in reads(node) if each is not None]
         return sorted(found, key=self._position.__getitem__)
+
+
+@contextlib.contextmanager
+def sweeping(model: ir.Model, source: Source) -> Iterator[Sweep]:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Sweep(model, source, Path(folder))
+    except OSError as error:
+        raise QuantizeError(
+            f"cannot keep activations in '{tempfile.gettempdir()}' ({error.strerror or error}); "
+            "point TMPDIR at a larger disk, or use fewer calibration samples"
+        ) from error
 
 
 def _makes_tensors(node: ir.Node) -> bool:

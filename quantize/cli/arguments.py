@@ -10,7 +10,7 @@ from typing import NoReturn
 from quantize.calibration.options import CalibrateOptions
 from quantize.cli.compare import ReportOptions
 from quantize.cli.flags import flags_of
-from quantize.data import ImageOptions
+from quantize.data import DataOptions
 from quantize.pipeline.gate import GateOptions
 from quantize.targets.options import RewriteOptions
 from quantize.training.options import TrainOptions
@@ -34,7 +34,13 @@ class _ShowVersion(argparse.Action):
 
 
 def _output(add: _AddArgument) -> None:
-    add("-o", "--output", type=Path, required=True, help="the file to write")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        help="the file to write; `quantize` makes a folder of a folder",
+    )
     add("--external-data", action="store_true", help="keep the weights in OUTPUT.data (always so near 2 GB)")
 
 
@@ -43,14 +49,16 @@ def _plan_output(add: _AddArgument) -> None:
 
 
 def _data(add: _AddArgument, required: bool) -> None:
-    add("--data", type=Path, required=required, help="an .npz or .npy file, a folder of those, or images")
+    add(
+        "--data", type=Path, required=required, help="an .npz or .npy file, a folder of those, images or text"
+    )
     add("--threads", type=int, default=0, metavar="N", help="how many to use (one per core)")
 
 
 # The flags that belong to no class of options, by their group.
 _OTHER_FLAGS = {"output": _output, "plan file": _plan_output}
 _OPTION_FLAGS = list(
-    flags_of(ImageOptions, RewriteOptions, CalibrateOptions, TrainOptions, GateOptions, ReportOptions)
+    flags_of(DataOptions, RewriteOptions, CalibrateOptions, TrainOptions, GateOptions, ReportOptions)
 )
 
 
@@ -91,7 +99,7 @@ _COMMANDS = {
 
 def _add_arguments(parser: argparse.ArgumentParser, command: _Command) -> None:
     for file in command.files:
-        parser.add_argument(file, type=Path, metavar=file.upper(), help="an ONNX file")
+        parser.add_argument(file, type=Path, metavar=file.upper(), help="an ONNX file, or a model's folder")
     parser.add_argument("--json", action="store_true", help="print the summary as one JSON object")
     for title in command.groups:
         group = parser.add_argument_group(title)

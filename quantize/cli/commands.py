@@ -9,14 +9,14 @@ import onnx_ir as ir
 
 from quantize.calibration.options import CalibrateOptions
 from quantize.cli.compare import compare
-from quantize.data import ImageOptions
+from quantize.data import DataOptions
 from quantize.graph.files import open_model
 from quantize.graph.quantizer import count_quantizers
 from quantize.graph.record import Record
 from quantize.pipeline.destinations import Destinations
 from quantize.pipeline.job import Job
-from quantize.pipeline.quantizing import Quantization, QuantizeOptions
-from quantize.pipeline.without_data import quantize_without_data, refuse_options_for_data
+from quantize.pipeline.quantizing import QuantizeOptions
+from quantize.pipeline.whole import Result, WholeRun
 from quantize.pipeline.writing import Export, ModelFile, export_checked, write_checked
 from quantize.planning.plan_file import plan_as_toml, with_plan_file
 from quantize.planning.rewriter import make_plan, rewrite
@@ -28,7 +28,7 @@ from quantize.targets.options import RewriteOptions
 from quantize.training.options import TrainOptions
 from rewrites.loading import source_files
 from rewrites.options import options_among
-from rewrites.saving import bytes_of, replacing
+from rewrites.saving import replacing
 
 
 def _rewriting(arguments: Namespace) -> RewriteOptions:
@@ -47,18 +47,11 @@ def _open(path: Path, arguments: Namespace, files: Destinations) -> ir.Model:
     return model
 
 
-def _job(
-    path: Path,
-    arguments: Namespace,
-    progress: Progress,
-    ranks: Ranks,
-    rewriting: RewriteOptions | None = None,
-    training: TrainOptions | None = None,
-) -> Job:
-    files, images = Destinations(), options_among(ImageOptions, vars(arguments))
+def _job(path: Path, arguments: Namespace, progress: Progress, ranks: Ranks) -> Job:
+    files, reading = Destinations(), options_among(DataOptions, vars(arguments))
     # The other ranks may be on machines that lack the output's folder.
     model = _open(path, arguments, files) if ranks.leads else open_model(path)
-    return Job(model, arguments.data, images, arguments.threads, progress, ranks, rewriting, training, files)
+    return Job(model, arguments.data, reading, arguments.threads, progress, ranks, files=files)
 
 
 def _write_graph(graph: ir.Model, arguments: Namespace, summary: Summary) -> Summary:
@@ -72,35 +65,34 @@ def _about(graph: ir.Model) -> Summary:
 
 
 def quantize(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
-    options, file = (
-        QuantizeOptions.among(vars(arguments)),
-        ModelFile(arguments.output, arguments.external_data),
+    options, reading = QuantizeOptions.among(vars(arguments)), options_among(DataOptions, vars(arguments))
+    run = WholeRun(arguments.data, reading, options, progress, ranks)
+    results = run.quantize(arguments.model, ModelFile(arguments.output, arguments.external_data))
+    parts = list(map(_summary_of, results))
+    if len(parts) < 2:
+        return next(iter(parts), Summary())
+    return Summary(
+        str(arguments.output),
+        float_bytes=sum(each.float_bytes or 0 for each in parts),
+        output_bytes=sum(each.output_bytes or 0 for each in parts),
+        files=parts,
     )
-    if arguments.data is not None:
-        job = _job(arguments.model, arguments, progress, ranks, options.rewriting, options.training)
-        summary = replace(_about(job.model), quantized_input=job.came_quantized)
-        summary.float_bytes = bytes_of(job.model_files)
-        outcome = Quantization(job, arguments.model, options, progress, ranks).run(file)
-    elif ranks.leads:
-        refuse_options_for_data(options, options_among(ImageOptions, vars(arguments)))
-        model = _open(arguments.model, arguments, Destinations())
-        float_bytes, graph = bytes_of(source_files(model)), rewrite(model, options.rewriting)
-        summary = replace(_about(graph), float_bytes=float_bytes, quantized_input=False)
-        outcome = quantize_without_data(graph, options, file)
-    else:
-        return Summary()
+
+
+def _summary_of(result: Result) -> Summary:
+    outcome = result.outcome
+    summary = Summary(target=result.record.target, left_float=result.record.left_float)
+    summary.float_bytes, summary.quantized_input = result.float_bytes, result.came_quantized
     summary.calibration, summary.training = outcome.calibration, outcome.training
-    summary.measured_on, summary.gates, summary.quantizers = (
-        outcome.measured_on,
-        outcome.gates,
-        outcome.quantizers,
-    )
-    return summary if outcome.export is None else _with_export(summary, outcome.export, file)
+    summary.measured_on, summary.gates = outcome.measured_on, outcome.gates
+    summary.quantizers = outcome.quantizers
+    return summary if outcome.export is None else _with_export(summary, outcome.export, result.output)
 
 
-def _with_export(summary: Summary, written: Export, file: ModelFile) -> Summary:
-    summary.output, summary.output_bytes = str(file.path), written.size_in_bytes
+def _with_export(summary: Summary, written: Export, path: Path | None) -> Summary:
+    summary.output, summary.output_bytes = str(path), written.size_in_bytes
     summary.comparison, summary.latency = written.comparison, written.latency
+    summary.token_latency = written.token_latency
     return summary
 
 
@@ -141,7 +133,7 @@ def train(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
 def export(arguments: Namespace, _: Progress) -> Summary:
     graph = _open(arguments.graph, arguments, Destinations())
     summary, file = _about(graph), ModelFile(arguments.output, arguments.external_data)
-    return _with_export(summary, export_checked(graph, arguments.format, file), file)
+    return _with_export(summary, export_checked(graph, arguments.format, file), file.path)
 
 
 _SHARED = {command.__name__: command for command in (quantize, calibrate, train)}

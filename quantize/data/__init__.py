@@ -1,18 +1,19 @@
 """Samples from wherever the user keeps them, checked once and then read at random in bounded memory."""
 
-from quantize.data.image_options import ImageOptions, Preprocess, Resize
+from quantize.data.image_options import Preprocess, Resize
+from quantize.data.options import DataOptions, Tokenizer
 from quantize.data.samples import Batch, Samples
-from quantize.data.sources import Data, open_more, open_samples
+from quantize.data.sources import Data, open_samples
 from quantize.data.variation import require_variation
 
 __all__ = [
     "Batch",
     "Data",
-    "ImageOptions",
+    "DataOptions",
     "Preprocess",
     "Resize",
     "Samples",
-    "open_more",
+    "Tokenizer",
     "open_samples",
     "require_variation",
 ]

@@ -54,7 +54,7 @@ class ImageOptions:
     @property
     def given(self) -> list[str]:
         """The names of the options that are not at their defaults."""
-        values = ((field, getattr(self, field.name)) for field in fields(self))
+        values = ((field, getattr(self, field.name)) for field in fields(ImageOptions))
         return [
             field.name
             for field, value in values

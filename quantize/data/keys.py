@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from quantize.data.conversion import require_numbers
+from quantize.data.derived_inputs import mask_of_padding, with_derived_inputs
 from quantize.data.rows import Rows
 from quantize.data.signature import LABELS, Signature
 from rewrites.errors import QuantizeError, quoted, suggest
@@ -32,7 +33,7 @@ class Arrays:
     unread_labels: str | None = None
 
     def called(self, name: str) -> str:
-        return f"'{self.keys[name]}' in {self.source}"
+        return f"'{self.keys.get(name, name)}' in {self.source}"
 
 
 def looks_like_labels(key: object) -> bool:
@@ -49,6 +50,10 @@ def matched(keys: Collection[str], load: Callable[[str], Rows], signature: Signa
         return rows
 
     inputs = {name: numbers(key) for name, key in found.items()}
+    if (tokens := signature.tokens) is not None:
+        if tokens.mask is not None and inputs.keys().isdisjoint([tokens.mask, *tokens.caches]):
+            inputs[tokens.mask] = mask_of_padding(inputs[tokens.ids])
+        inputs = with_derived_inputs(inputs, signature)
     if LABELS in signature.accepted_names:
         return Arrays(source, inputs, None, found)
     labels = inputs.pop(LABELS, None)
@@ -73,12 +78,19 @@ def _keys_by_name(keys: Collection[str], signature: Signature, source: str) -> d
     unfed = list(dict.fromkeys([*missing, *([] if LABELS in found else [LABELS])]))
     if set(numbered) <= set(spare) and len(missing) <= len(numbered) <= len(unfed):
         return found | dict(zip(unfed, numbered, strict=False))
-    if len(signature.names) == 1 and missing:
+    # A key that is nearly an input's name is a slip, and must not be replaced by a derived array.
+    names = [str(key) for key in spare]
+    missing = [
+        name
+        for name in missing
+        if name in signature.needed_names or difflib.get_close_matches(name, names, 1, 0.8)
+    ]
+    if len(signature.needed_names) == 1 and missing == signature.needed_names:
         others = spare if len(spare) == 1 else [key for key in spare if not looks_like_labels(key)]
         if len(others) == 1:
             return found | {missing[0]: others[0]}
     if missing:
-        remedy = _remedy(missing, [str(key) for key in spare])
+        remedy = _remedy(missing, names)
         raise QuantizeError(f"{source} has no array for the model's input '{missing[0]}'; {remedy}")
     return found
 

@@ -45,6 +45,8 @@ def _by_name(batch: object, signature: Signature, source: str) -> Mapping[str, A
         )
     if len(batch) in (1, 2) and isinstance(batch[0], Mapping):
         return {**batch[0], **dict(zip([LABELS], batch[1:], strict=False))}
+    if len(batch) == 1 and signature.reads_text:
+        return {signature.needed_names[0]: batch[0]}
     names = list(dict.fromkeys([*signature.names, LABELS]))
     if not len(signature.inputs) <= len(batch) <= len(names):
         raise QuantizeError(

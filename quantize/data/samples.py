@@ -1,21 +1,26 @@
 """Numbered samples, and the batches that are drawn from them."""
 
+import copy
 from array import array
 from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from typing import Self
 
 import numpy as np
 
 from quantize.data.labels import label_format
+from quantize.data.next_tokens import with_next_tokens
 from quantize.data.scratch import Scratch
 from quantize.data.tables import Table
 from rewrites.errors import QuantizeError
 from rewrites.values import Array
 
 Place = tuple[int, int]  # A table's number and a row in it.
+# A language model's logits take up to 1 MB for each token, so its batches hold no more tokens than this.
+_TOKENS_IN_A_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,7 @@ class Samples:
         self.class_folders = tables[0].class_folders
         # If the labels' key only looks like one, this is it.
         self.guessed_key = tables[0].guessed_key
+        self._tokens_in_a_batch = _TOKENS_IN_A_BATCH
 
     def __len__(self) -> int:
         return self._order.count
@@ -91,15 +97,42 @@ class Samples:
         first = next(kinds)
         return all(kind == first for kind in kinds)
 
+    @cached_property
+    def sequence_length(self) -> int | None:
+        """For a language model, the most tokens that a sample has."""
+        tokens = self.signature.tokens
+        if tokens is None or not self.signature.predicts_tokens:
+            return None
+        return max(table.inputs[tokens.ids].shape[-1] for table in self.tables)
+
+    def within_tokens(self, count: int, tokens: int | None = None) -> int:
+        """Limit a number of samples to those that hold so many tokens, or a batch's, if this is a language model."""
+        if not self.sequence_length:
+            return count
+        return min(count, max((tokens or self._tokens_in_a_batch) // self.sequence_length, 1))
+
+    def in_batches_of_tokens(self, tokens: int) -> Self:
+        """The same samples with another limit, for runs that stop short of the logits."""
+        other = copy.copy(self)
+        other._tokens_in_a_batch = tokens
+        return other
+
+    def with_labels_from_text(self) -> "Samples":
+        """For a language model without labels, the same samples with each next token as the label."""
+        if self.labelled or not self.signature.predicts_tokens:
+            return self
+        tables = [with_next_tokens(table, makes_labels=True) for table in self.tables]
+        return Samples(tables, self._scratch, self._order)
+
     def shuffled(self, most: int) -> list[int]:
         """Up to `most` indices from all over the data, which are the same in every call."""
         return list(map(int, np.random.default_rng(0).choice(len(self), min(most, len(self)), replace=False)))
 
     def batches(self, indices: Sequence[int], size: int) -> Iterator[Batch]:
-        """Exactly these samples, `size` to a batch unless the model fixes that, and in order if `uniform`."""
+        """Exactly these samples, up to `size` to a batch unless the model fixes that, and in order if `uniform`."""
         if size < 1:
             raise QuantizeError(f"the batch size is {size}; it must be at least 1")
-        size = self.signature.batch_size or size
+        size = self.signature.batch_size or self.within_tokens(size)
         waiting: dict[Hashable, list[Place]] = {}
         for index in indices:
             place = self._order.place(int(index))

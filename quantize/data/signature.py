@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.data.conversion import is_numeric
+from quantize.data.tokens import TokenInputs
 from rewrites.errors import QuantizeError
 from rewrites.values import name_of
 
@@ -60,6 +61,9 @@ class Signature:
     unfed: tuple[Input, ...] = ()  # Inputs that keep their defaults.
     whole_runs: bool = False  # Whether a sample is a whole run, so that no input has a row for it.
     is_settled: bool = False  # Whether data has shown how it is to be read.
+    tokens: TokenInputs | None = None
+    predicts_tokens: bool = False  # Whether it is a language model.
+    head_size: int | None = None  # The last axis of its caches, where the inputs leave that open.
 
     @classmethod
     def of(cls, inputs: Sequence[Input], unfed: Sequence[Input] = ()) -> Self:
@@ -81,30 +85,48 @@ class Signature:
     def accepted_names(self) -> list[str]:
         return [spec.name for spec in (*self.inputs, *self.unfed)]
 
+    @property
+    def needed_names(self) -> list[str]:
+        """The inputs that the data must hold. The others follow from token ids."""
+        derivable = () if self.tokens is None else self.tokens.derivable
+        return [name for name in self.names if name not in derivable]
+
+    @property
+    def reads_text(self) -> bool:
+        return self.tokens is not None and self.needed_names == [self.tokens.ids]
+
     def fed(self, names: Collection[str]) -> Self:
         """With those of the inputs that have a default for which the data has arrays."""
         given = [spec for spec in self.unfed if spec.name in names]
-        return self.of([*self.inputs, *given], [spec for spec in self.unfed if spec.name not in names])
+        new = self.of([*self.inputs, *given], [spec for spec in self.unfed if spec.name not in names])
+        return replace(self, inputs=new.inputs, batch_size=new.batch_size, unfed=new.unfed)
 
     def in_whole_runs(self) -> Self:
         inputs = tuple(replace(spec, batched=False) for spec in self.inputs)
         return replace(self, inputs=inputs, batch_size=1, whole_runs=True)
 
     def only_input(self, source: str, remedy: str) -> Input:
-        if len(self.inputs) > 1:
+        if len(self.needed_names) > 1:
             names = ", ".join(f"'{name}'" for name in self.names)
             raise QuantizeError(f"{source} can feed one input only, but the model has {names}; {remedy}")
-        return self.inputs[0]
+        return self.inputs[self.names.index(self.needed_names[0])]
 
 
-def signature_of(values: Sequence[ir.Value], masks: Collection[str]) -> Signature:
+def signature_of(values: Sequence[ir.Value], masks: Collection[str] = ()) -> Signature:
+    """The inputs named in `masks` may hold -inf."""
+
     def input_of(value: ir.Value) -> Input:
         return Input(name_of(value), _dtype_of(value), _dims_of(value), value.name in masks)
 
     required = [input_of(value) for value in values if not value.is_initializer()]
     if not required:
         raise QuantizeError("the model has no inputs to feed; export it with its input as a graph input")
-    return Signature.of(required, [input_of(v) for v in values if v.is_initializer() and _takes_numbers(v)])
+    tokens = TokenInputs.among([value for value in values if not value.is_initializer()])
+    unfed = [input_of(value) for value in values if value.is_initializer() and _takes_numbers(value)]
+    signature = Signature.of(required, unfed)
+    shared = None if tokens is None else tokens.cache_positions
+    inputs = tuple(replace(spec, batched=False) if spec.name == shared else spec for spec in signature.inputs)
+    return replace(signature, inputs=inputs, tokens=tokens)
 
 
 def fits(shape: tuple[int, ...], dims: Dims) -> bool:

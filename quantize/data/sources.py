@@ -2,28 +2,29 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import onnx_ir as ir
-
 from quantize.data.batch_axis import Probe, checked_tables
 from quantize.data.image_files import ImageFiles, ImagePaths, is_hidden
-from quantize.data.image_options import ImageOptions
 from quantize.data.images import image_table
 from quantize.data.keys import Arrays
 from quantize.data.labels import without_stray_guesses
+from quantize.data.next_tokens import with_next_tokens
 from quantize.data.numpy_files import NUMPY_SUFFIXES, file_arrays, is_one_set, set_arrays
 from quantize.data.onnx_files import is_input_file, tensor_arrays
+from quantize.data.options import DataOptions
 from quantize.data.python_objects import is_array, memory_arrays
 from quantize.data.readers import Reader, reading
 from quantize.data.samples import Order, Samples
 from quantize.data.scratch import Scratch
-from quantize.data.signature import Signature, signature_of
+from quantize.data.signature import Signature
 from quantize.data.spool import limited, spool
 from quantize.data.tables import Table
+from quantize.data.text import token_batches
+from quantize.data.text_files import TEXT_SUFFIXES, Text, texts_in
 from rewrites.errors import QuantizeError
 from rewrites.values import Array
 
@@ -32,35 +33,25 @@ Data: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Array | Iterable[
 Opened: TypeAlias = tuple[list[Table], Order | None]  # Without an order, the tables follow one another.
 
 KINDS_OF_PATH = (
-    "an .npz or .npy file, a folder of those, test_data_set_* folders, or a folder or zip of images"
+    "an .npz or .npy file, a folder of those, test_data_set_* folders, a folder or zip of images, "
+    "or text as .txt, .jsonl, .csv or .tsv"
 )
-NO_IMAGE_OPTIONS = ImageOptions()
+NO_OPTIONS = DataOptions()
 
 
 def open_samples(
-    data: Data,
-    inputs: Sequence[ir.Value],
-    images: ImageOptions = NO_IMAGE_OPTIONS,
-    masks: Collection[str] = (),
-    probe: Probe | None = None,
+    data: Data, signature: Signature, options: DataOptions = NO_OPTIONS, probe: Probe | None = None
 ) -> Samples:
-    """Check the data against a graph's inputs. Only images are left unread until they are used.
+    """Check the data against a model's inputs. Only images are left unread until they are used.
 
-    The inputs named in `masks` may hold -inf. Without a `probe`, shapes alone decide what axis 0 means.
+    Without a `probe`, shapes alone decide what axis 0 means.
     """
-    if isinstance(data, Samples):
-        return data
-    return _Opener(signature_of(inputs, masks), images, probe).open(data)
-
-
-def open_more(data: Data, like: Samples, images: ImageOptions = NO_IMAGE_OPTIONS) -> Samples:
-    """Open other data for the same model, and read it as the first was read."""
-    return data if isinstance(data, Samples) else _Opener(like.signature, images, None).open(data)
+    return data if isinstance(data, Samples) else _Opener(signature, options, probe).open(data)
 
 
 class _Opener:
-    def __init__(self, signature: Signature, images: ImageOptions, probe: Probe | None) -> None:
-        self._signature, self._images, self._probe = signature, images, probe
+    def __init__(self, signature: Signature, options: DataOptions, probe: Probe | None) -> None:
+        self._signature, self._options, self._probe = signature, options, probe
         self._scratch = Scratch()
 
     def open(self, data: Data) -> Samples:
@@ -74,13 +65,15 @@ class _Opener:
                 raise QuantizeError(
                     f"{source} has no samples; give at least one, and a few hundred if you can"
                 )
-            return Samples(without_stray_guesses(tables), self._scratch, order)
+            tables = [with_next_tokens(table, makes_labels=False) for table in without_stray_guesses(tables)]
+            return Samples(tables, self._scratch, order)
         except BaseException:
             self._scratch.close()  # The traceback would keep it, and perhaps gigabytes, alive.
             raise
 
     def _checked(self, parts: Iterable[Arrays], source: str, has_parts: bool) -> Iterator[Table]:
-        _refuse_image_options(self._images, source)
+        _refuse_options(self._options.given, source, "arrays", "image files")
+        _refuse_options(self._options.given_for_text, source, "arrays", "text")
         return checked_tables(parts, self._signature, self._probe, has_parts)
 
     def _open_object(self, data: object) -> Opened:
@@ -107,7 +100,9 @@ class _Opener:
         if isinstance(first[0], str | os.PathLike):
             if isinstance(data, set | frozenset):  # The order of a set differs from one process to the next.
                 items = sorted(items, key=str)
-            return [image_table(ImagePaths(items), self._signature, self._images)], None
+            if self._signature.reads_text:
+                return self._open_texts(chain.from_iterable(map(_texts_of, items)), "the data")
+            return self._open_images(ImagePaths(items))
         parts = (
             memory_arrays(batch, self._signature, f"batch {number} of the data")
             for number, batch in enumerate(items)
@@ -127,12 +122,27 @@ class _Opener:
             return spool(self._checked(parts, f"'{path}'", has_parts=True), self._scratch)
         if files := [each for each in entries if each.suffix.lower() in NUMPY_SUFFIXES and not each.is_dir()]:
             return list(self._numpy_tables(files, f"'{path}'")), None
+        texts = [each for each in entries if each.suffix.lower() in TEXT_SUFFIXES and not each.is_dir()]
+        if texts and self._signature.tokens is not None:
+            return self._open_texts(chain.from_iterable(map(texts_in, texts)), f"'{path}'")
+        if texts and not path.is_dir():
+            raise QuantizeError(f"'{path}' is text, but the model reads no token ids; give arrays or images")
         if not path.is_dir() and path.suffix.lower() != ".zip":
             raise QuantizeError(f"'{path}' is not a known kind of data; give {KINDS_OF_PATH}")
         pictures = ImageFiles(path)
         if not pictures.names:
             raise QuantizeError(f"'{path}' has no samples; give {KINDS_OF_PATH}")
-        return [image_table(pictures, self._signature, self._images)], None
+        return self._open_images(pictures)
+
+    def _open_images(self, files: ImageFiles | ImagePaths) -> Opened:
+        _refuse_options(self._options.given_for_text, files.source, "images", "text")
+        return [image_table(files, self._signature, self._options.images)], None
+
+    def _open_texts(self, texts: Iterable[Text], source: str) -> Opened:
+        _refuse_options(self._options.given, source, "text", "image files")
+        batches = token_batches(texts, self._signature, self._options)
+        parts = (memory_arrays(batch, self._signature, source) for batch in batches)
+        return spool(checked_tables(parts, self._signature, self._probe, has_parts=True), self._scratch)
 
     def _numpy_tables(self, files: list[Path], source: str) -> Iterator[Table]:
         if is_one_set(files, self._signature):
@@ -164,9 +174,18 @@ def _entries(folder: Path) -> list[Path]:
         raise QuantizeError(f"cannot read '{folder}' ({error.strerror}); check its permissions") from error
 
 
-def _refuse_image_options(images: ImageOptions, source: str) -> None:
-    if images.given:
+def _texts_of(item: object) -> Iterable[Text]:
+    """A string is a text, and a path is a file of them."""
+    if isinstance(item, os.PathLike):
+        return texts_in(_existing(item))
+    if not isinstance(item, str):
+        raise QuantizeError(f"the data holds a {type(item).__name__} among its texts; give only strings")
+    return [Text(item)]
+
+
+def _refuse_options(given: list[str], source: str, holds: str, wanted: str) -> None:
+    if given:
+        remedy = "leave them out and prepare the arrays yourself" if holds == "arrays" else "leave them out"
         raise QuantizeError(
-            f"{source} holds arrays, and these options apply to image files only: {', '.join(images.given)}; "
-            "leave them out and prepare the arrays yourself"
+            f"{source} holds {holds}, and these options apply to {wanted} only: {', '.join(given)}; {remedy}"
         )

@@ -52,7 +52,7 @@ def table_of_inputs(arrays: Arrays, signature: Signature) -> Table:
     leader = min(counted or signature.inputs, key=lambda spec: not spec.batched).name
     count = given[leader].shape[0]
     for spec in counted:
-        _require_count(given[spec.name], count, arrays.called(spec.name), arrays.keys[leader])
+        _require_count(given[spec.name], count, arrays.called(spec.name), arrays.keys.get(leader, leader))
     for spec in signature.inputs:
         rows = given[spec.name]
         check_values(rows, spec.dtype, arrays.called(spec.name), spec.is_mask)
@@ -69,7 +69,7 @@ def with_labels(table: Table, arrays: Arrays) -> Table:
     if signature.whole_runs and len(table) == 1 and not is_stacked(arrays, signature):
         labels = OneRow(labels)
     try:
-        _require_count(labels, len(table), arrays.called(LABELS), arrays.keys[signature.names[0]])
+        _require_count(labels, len(table), arrays.called(LABELS), arrays.keys[signature.needed_names[0]])
         dtype = np.dtype(np.float32) if is_floating(labels.dtype) else labels.dtype
         check_values(labels, dtype, arrays.called(LABELS))
     except QuantizeError as error:

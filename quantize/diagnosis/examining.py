@@ -21,6 +21,7 @@ from quantize.diagnosis.observing import Observer
 from quantize.diagnosis.parts import Part, parts_of
 from quantize.diagnosis.rescaling import Rescaling
 from quantize.graph.dataflow import after_clamps
+from quantize.graph.rotation import is_rotated
 from quantize.runtime.progress import Progress
 from rewrites.errors import QuantizeError, one_line
 from rewrites.loading import ModelSource
@@ -64,6 +65,8 @@ def examine(
 def _examine(
     reference: FloatModel, file: QuantizedFile, samples: Samples, options: ExamineOptions, progress: Progress
 ) -> Diagnosis:
+    if is_rotated(file.graph):
+        raise QuantizeError("its layers read rotated inputs, and so have no counterparts in the float model")
     graph = reference.model.graph
     matching = match(graph, file.graph, reference.results)
     parts, rescaling = parts_of(graph, matching), Rescaling(graph, matching)

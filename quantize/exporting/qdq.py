@@ -26,6 +26,7 @@ from rewrites.builder import DOMAIN, Builder
 from rewrites.editing import prune, replace_value
 from rewrites.errors import QuantizeError, describe
 from rewrites.layers import LINEAR_OPS
+from rewrites.mapped import release_pages
 from rewrites.passes.fold_constants import fold_constants
 from rewrites.passes.opset import with_opset
 from rewrites.passes.simplify import count_indices_from_start
@@ -80,6 +81,7 @@ def _write(pairs: Pairs, barriers: bool) -> None:
             with op.scope(name_of(quantizer.source)):
                 if constant_of(quantizer.source) is not None:
                     write_weight(pairs, quantizer, in_float[quantizer])
+                    release_pages()
                 else:
                     activations.write(quantizer)
         elif SHARES_GRID in node.metadata_props:

@@ -7,6 +7,7 @@ from quantize.exporting.qoperator import to_qoperator
 from quantize.graph.eval_graph import make_eval_graph
 from quantize.graph.files import LOWEST_OPSET
 from quantize.graph.quantizer import quantizers_in
+from quantize.graph.roles import Roles
 from quantize.targets.limits import check_format
 from quantize.targets.options import ExportFormat
 from quantize.targets.registry import target_of
@@ -14,6 +15,7 @@ from rewrites.collector import collector_paused
 from rewrites.errors import QuantizeError
 from rewrites.inference import forget_shapes
 from rewrites.passes.lowest_versions import use_lowest_versions
+from rewrites.passes.share_sizes import ShareSizesPass
 
 _INTEGER_LAYERS = ("ConvInteger", "MatMulInteger", "MatMulNBits", "QGemm")
 
@@ -30,12 +32,34 @@ def export_in_place(model: ir.Model, format: ExportFormat = "qdq") -> ir.Model:
             raise QuantizeError(
                 f"'{quantizer.x.name}' has no measured range yet; calibrate or train the graph first"
             )
+    if target.conventions.runs_in_onnxruntime and (roles := Roles.of(model.graph)).predicts_tokens:
+        ShareSizesPass(_ambiguous_sizes(model.graph, roles))(model)
     exported = to_qdq(model, target, fused_at_load=format == "qdq")
     if format == "qoperator":
         to_qoperator(exported)
     use_lowest_versions(exported, LOWEST_OPSET)
     forget_shapes(exported)
     return exported
+
+
+def _ambiguous_sizes(graph: ir.Graph, roles: Roles) -> set[str | None]:
+    """Some exports give one name to the number of new tokens and to that of all tokens, or of the encoder's."""
+    assert roles.tokens is not None
+    ends = {value.name: value.shape or () for value in (*graph.inputs, *graph.outputs)}
+    own = {
+        roles.tokens.ids,
+        roles.tokens.positions,
+        roles.tokens.cache_positions,
+        *(h.name for h in roles.heads),
+    }
+    kinds: dict[str | None, set[str]] = {}
+    for name, shape in ends.items():
+        kind = "new" if name in own else "encoder" if "encoder" in (name or "") else "all"
+        kind = "past" if kind == "all" and name in roles.tokens.caches else kind
+        for size in shape[1:]:
+            if not isinstance(size, int):
+                kinds.setdefault(size.value, set()).add(kind)
+    return {name for name, found in kinds.items() if len(found) > 1}
 
 
 def require_format(model: ir.Model, format: ExportFormat) -> None:

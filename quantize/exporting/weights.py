@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from quantize.exporting.blocks import write_blocks
 from quantize.exporting.integers import Pairs
 from quantize.graph.bias import RoundedBias
-from quantize.graph.blocks import Blocks
 from quantize.graph.dataflow import quantizer_behind
 from quantize.graph.quantizer import Quantizer, is_quantizer
 from quantize.planning.importing.scaled_weights import CAST_WEIGHT
 from quantize.targets.target import Target
-from rewrites.editing import replace_uses, replace_value
+from rewrites.editing import replace_value
 from rewrites.layers import ARITHMETIC_OPS, WEIGHTED_OPS
 from rewrites.values import Array, array_of, attribute, constant_of, input_of, is_op, producer_of
 
@@ -108,7 +108,7 @@ def _write_float_uses(pairs: Pairs, quantizer: Quantizer, levels: ir.Value, uses
 
 def write_weight(pairs: Pairs, quantizer: Quantizer, float_uses: list[FloatUse]) -> None:
     if (blocks := quantizer.blocks) is not None:
-        return _write_blocks(pairs, quantizer, blocks)
+        return write_blocks(pairs, quantizer, blocks)
     op, parameters, weight = pairs.op, pairs.parameters[quantizer], constant_of(quantizer.x)
     assert weight is not None
     stored = parameters.stored(weight, packed=pairs.target.packs_weights)
@@ -155,19 +155,3 @@ def _write_lookup(
         scales = op.Gather(op.initializer(f"{quantizer.x.name}/row_scale", column), indices)
         rows = op.DequantizeLinear(op.Gather(table, indices), unit, zero)
         _replace_anywhere(pairs, gather, op.Mul(rows, scales))
-
-
-def _write_blocks(pairs: Pairs, quantizer: Quantizer, blocks: Blocks) -> None:
-    """Write a weight with per-block scales. It gets no Cast, as runtimes match this exact pattern for their kernels."""
-    op, parameters, name = pairs.op, pairs.parameters[quantizer], blocks.weight.name
-    levels = blocks.matrix(parameters.stored(blocks.rows(array_of(blocks.weight)), packed=True))
-    arrays = {levels.dtype.name: levels, "scale": blocks.table(parameters.scale)}
-    arrays["zero_point"] = blocks.table(parameters.zero_point).astype(levels.dtype)
-    axis, uses = 1 - blocks.channel_axis, tuple(blocks.joined.uses())
-    # onnxruntime has such a kernel for Gemm only without a transpose.
-    if all(is_op(node, "Gemm") and index == 1 and attribute(node, "transB") for node, index in uses):
-        arrays, axis = {key: np.ascontiguousarray(array.T) for key, array in arrays.items()}, 1 - axis
-        for node, _ in uses:
-            del node.attributes["transB"]
-    operands = [op.initializer(f"{name}/{key}", array) for key, array in arrays.items()]
-    replace_uses(uses, op.DequantizeLinear(*operands, axis=axis, block_size=blocks.size))

@@ -12,10 +12,11 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from quantize.graph.quantizer import add_fixed_quantizer
+from quantize.graph.dataflow import readers_of_weight
+from quantize.graph.quantizer import add_fixed_quantizer, quantizers_in
 from quantize.operators.grid import NUMPY, Grid
 from rewrites.builder import Builder
-from rewrites.values import Array
+from rewrites.values import Array, attribute, input_of, is_op
 
 # Node metadata of the last Mul.
 _MARK = "onnx_qat.row_scale"
@@ -37,6 +38,24 @@ def add_dynamic_quantizer(op: Builder, x: ir.Value, grid: Grid, name: str) -> ir
         product = op.node("Mul", quantizer.y, largest)
     product.metadata_props[_MARK] = "1"
     return product.outputs[0]
+
+
+def round_inputs_of_blocks(op: Builder) -> None:
+    """Round the input of each product with blocks as MatMulNBits does: to 8 bits, with a scale for each block."""
+    rounded: dict[tuple[ir.Value, int], ir.Value] = {}
+    for blocks in [blocks for quantizer in quantizers_in(op.graph) if (blocks := quantizer.blocks)]:
+        for node in readers_of_weight(blocks.joined):
+            is_product = is_op(node, "Gemm", "MatMul") and not attribute(node, "transA")
+            if not is_product or node.graph is not op.graph or blocks.inputs % blocks.size:
+                continue
+            if (key := (input_of(node, 0), blocks.size)) not in rounded:
+                rows = op.Reshape(key[0], [-1, blocks.size])
+                rows = add_dynamic_quantizer(
+                    op, rows, Grid(8, True, True, "onnx"), f"{node.name}/block_quant"
+                )
+                rounded[key] = op.Reshape(rows, op.Shape(key[0]))
+            node.replace_input_with(0, rounded[key])
+    op.graph.sort()
 
 
 def quantize_rows(x: Array, grid: Grid) -> Array:

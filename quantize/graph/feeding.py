@@ -1,17 +1,24 @@
 """Opens data for a model, and tells it what only the graph knows: the masks, and whether rows are samples."""
 
-from collections.abc import Mapping
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import onnx_ir as ir
 
-from quantize.data import Data, ImageOptions, Samples, open_samples
+from quantize.data import Data, DataOptions, Samples, open_samples
 from quantize.data.batch_axis import Trial
-from quantize.graph.masks import mask_inputs
+from quantize.data.signature import Signature
+from quantize.graph.encoder_decoder import EncoderDecoder
+from quantize.graph.files import open_reference
+from quantize.graph.folders import ENCODER
 from quantize.graph.modes import float_model
+from quantize.graph.signatures import signature_for
 from quantize.runtime.backend import Backend
 from rewrites.builder import Builder
 from rewrites.editing import keep_outputs
+from rewrites.errors import QuantizeError
 from rewrites.layers import LINEAR_OPS, RECURRENT_OPS
 from rewrites.program import Program
 from rewrites.topology import bodies_of, nodes_behind, reads
@@ -24,9 +31,33 @@ _UNSTEADY_OPS = (
 )
 
 
-def samples_for(model: ir.Model, data: Data, images: ImageOptions, threads: int) -> Samples:
-    """The model may be a float one or a training graph."""
-    return open_samples(data, model.graph.inputs, images, mask_inputs(model.graph), _Probe(model, threads))
+def samples_for(
+    model: ir.Model, data: Data, reading: DataOptions, threads: int, like: Samples | None = None
+) -> Samples:
+    """The model may be a float one or a training graph. Further data is read `like` the first."""
+    signature = signature_for(model.graph) if like is None else like.signature
+    probe = _Probe(model, threads) if like is None else None
+    encoder = reading.beside_model(ENCODER)
+    if encoder is None or signature.tokens is None or not signature.tokens.follows_encoder:
+        return open_samples(data, signature, reading, probe)
+    if (own := _unless_for_encoder(data, signature, reading, probe)) is not None:
+        return own
+    sources = samples_for(open_reference(encoder), data, reading, threads)
+    return open_samples(EncoderDecoder(reading, Backend(threads)).batches_for(signature, sources), signature)
+
+
+def _unless_for_encoder(
+    data: Data, signature: Signature, reading: DataOptions, probe: "_Probe | None"
+) -> Samples | None:
+    """Open a decoder's data if it holds the decoder's own inputs."""
+    if isinstance(data, Samples):
+        return data if data.signature.names == signature.names else None
+    if not isinstance(data, str | os.PathLike | Mapping | Sequence):
+        # It can be read only once.
+        return open_samples(data, signature, reading, probe)
+    with contextlib.suppress(QuantizeError):
+        return open_samples(data, signature, reading, probe)
+    return None
 
 
 class _Probe:

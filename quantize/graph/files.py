@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 import quantize.operators  # noqa: F401 - registers the bodies
+from quantize.graph.folders import model_file
 from quantize.graph.record import expose_updates
 from rewrites.bodies import attach_bodies
 from rewrites.builder import DOMAIN
@@ -26,7 +27,7 @@ def load(model: ModelSource) -> ir.Model:
 
 def open_model(source: ModelSource) -> ir.Model:
     """A copy of the model to work on."""
-    model = load_model(source)
+    model = load_model(model_file(Path(source)) if isinstance(source, str | os.PathLike) else source)
     expose_updates(model.graph)
     if any(node.domain == DOMAIN for node in model.graph.all_nodes()):
         model = with_opset(model, max(LOWEST_OPSET, opset_for_bodies(model.graph)))

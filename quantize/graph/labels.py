@@ -5,12 +5,10 @@ from typing import Self
 
 import numpy as np
 
+from quantize.data.next_tokens import IGNORED_LABEL
 from quantize.graph.roles import Head
 from rewrites.errors import QuantizeError
 from rewrites.values import Array
-
-# PyTorch uses this label for a position that has none.
-IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)
@@ -65,6 +63,10 @@ class LabelLayout:
 
     def hits(self, head: Head, scores: Array, labels: Array) -> Array:
         """For each labelled position, whether the scores pick its label."""
+        if self.indexed:
+            picked = scores.argmax(self.axis)
+            given = labels.reshape(picked.shape)
+            return np.extract(given != IGNORED_LABEL, picked == given)
         dense = self.dense(labels, scores.shape)
         if self.axis is None:
             return np.ravel((scores > (0.5 if head.activation else 0.0)) == (dense > 0.5))

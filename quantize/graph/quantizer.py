@@ -172,8 +172,9 @@ class Quantizer:
         self.node.attributes["num_bits"] = ir.AttrInt64("num_bits", num_bits)
         del self.node.metadata_props[_FREE_WIDTH_KEY]
 
-    def use_lowest_level(self) -> None:
-        self.node.attributes["narrow_range"] = ir.AttrInt64("narrow_range", 0)
+    def set_grid(self, grid: Grid) -> None:
+        for each in ir.convenience.convert_attributes(grid.attributes()):
+            self.node.attributes[each.name] = each
 
     @property
     def imported(self) -> Imported | None:

@@ -8,6 +8,7 @@ from typing import Literal, Self
 import numpy as np
 import onnx_ir as ir
 
+from quantize.data.tokens import TokenInputs, is_present
 from quantize.graph.dataflow import origin_of
 from quantize.graph.pinning import EXPOSED, PINNED
 from quantize.graph.quantizer import is_quantizer
@@ -19,9 +20,11 @@ from rewrites.values import Array, attribute, input_of, is_float, is_op, name_of
 # The input that marks real tokens, by the convention of Hugging Face's exporters.
 _PADDING_MASK = "attention_mask"
 _EMBEDDING_NAMES = re.compile("embed|hidden_state|pooler|feature", re.IGNORECASE)
+# Without caches, only so many classes for each token show a vocabulary.
+_SMALLEST_VOCABULARY = 256
 
 # What an output holds decides how its error is measured. None leaves that to its numbers.
-OutputKind = Literal["classes", "embedding", "lengths", "values", "waveform"]
+OutputKind = Literal["classes", "embedding", "lengths", "tokens", "values", "waveform"]
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Head:
 
     def class_axis(self, scores: Array) -> int | None:
         """The axis of classes, if any, inferred without labels from its kind or from a rank of 2."""
-        is_known = self.kind == "classes"
+        is_known = self.kind in ("classes", "tokens")
         if scores.ndim < 2 or not (is_known or (scores.ndim == 2 and (self.kind is None or self.activation))):
             return None
         axis = self.axis if is_known else 1
@@ -59,13 +62,19 @@ class Roles:
     padding_mask: str | None
     # The outputs that a loss can reach.
     heads: list[Head]
+    tokens: TokenInputs | None = None
+    # The outputs that hold keys and values for the next step. They are neither a loss nor a figure.
+    caches: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, graph: ir.Graph) -> Self:
-        has_mask = any(value.name == _PADDING_MASK for value in required_inputs(graph))
+        inputs, outputs = required_inputs(graph), model_outputs(graph)
+        tokens = TokenInputs.among([value for value in inputs if PINNED not in value.metadata_props])
+        mask = _PADDING_MASK if any(value.name == _PADDING_MASK for value in inputs) else None
+        caches = frozenset(filter(is_present, map(name_of, outputs if tokens else ())))
         heads: dict[ir.Value, Head] = {}
         selected = _selected_tensors(graph)
-        for output in model_outputs(graph):
+        for output in (output for output in outputs if output.name not in caches):
             scores = _look_through(output, "ArgMax", "Cast", "Identity")
             # A file need not state the types of its inner tensors.
             is_scores = is_float(scores) or (scores.type is None and (is_float(output) or _argmax_of(output)))
@@ -79,8 +88,23 @@ class Roles:
                 head = Head(head.name, head.scores, head.scores, kind="lengths")
             elif head.kind is None and (exposed == "cause" or scores in selected):
                 head = replace(head, kind="values")
+            elif tokens is not None and not heads and _is_over_vocabulary(head, output, bool(caches)):
+                head = replace(head, kind="tokens")
             heads[scores] = head
-        return cls(_PADDING_MASK if has_mask else None, list(heads.values()))
+        return cls(mask or (tokens.mask if tokens else None), list(heads.values()), tokens, caches)
+
+    @property
+    def predicts_tokens(self) -> bool:
+        """Whether it is a language model, whose first output holds logits over the vocabulary for each token."""
+        return bool(self.heads) and self.heads[0].kind == "tokens"
+
+    @property
+    def shares_weights(self) -> bool:
+        """Whether its first step and its later ones are separate graphs, in branches or in files, on equal weights."""
+        tokens = self.tokens
+        return tokens is not None and (
+            tokens.branch is not None or (tokens.follows_encoder and bool(self.caches))
+        )
 
     def labelled_head(self, name: str | None) -> Head | None:
         """The named output, or else the first. None if the model has no float output."""
@@ -106,6 +130,15 @@ def positions_in(tensor: Array, real_tokens: Array | None) -> Array | None:
     if real_tokens is None or tensor.ndim != 3 or tensor.shape[:2] != real_tokens.shape:
         return None
     return real_tokens[..., None]
+
+
+def _is_over_vocabulary(head: Head, output: ir.Value, has_caches: bool) -> bool:
+    if head.activation is not None or not is_float(output) or rank_of(output) not in (3, None):
+        return False
+    if has_caches:
+        return head.kind != "embedding"
+    classes = output.shape[-1] if output.shape else None
+    return head.kind == "classes" and isinstance(classes, int) and classes >= _SMALLEST_VOCABULARY
 
 
 def _selected_tensors(graph: ir.Graph) -> set[ir.Value]:

@@ -1,6 +1,6 @@
 """The weights that quantizers read, and their ranges."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -14,9 +14,12 @@ from rewrites.errors import QuantizeError
 from rewrites.values import Array, array_of, name_of
 
 
-def quantized_weights(model: ir.Model) -> Iterator[tuple[Quantizer, Array]]:
+def quantized_weights(
+    model: ir.Model, only: Container[Quantizer] | None = None
+) -> Iterator[tuple[Quantizer, Array]]:
     """Each weight quantizer that has variables, with the numbers that it reads."""
     quantizers = [q for q in quantizers_in(model.graph) if q.is_weight and not q.is_fixed]
+    quantizers = [q for q in quantizers if only is None or q in only]
     results: dict[ir.Value, Array] = {}
     if computed := [q.source for q in quantizers if not q.source.is_initializer()]:
         constants = float_model(model, original=False, outputs=list(map(name_of, computed)))
@@ -47,6 +50,6 @@ def full_range(quantizer: Quantizer, weight: Array) -> tuple[Array, Array]:
 
 def refresh_weight_ranges(model: ir.Model) -> None:
     """Store the current range of each observed weight. The range from a training step predates its update."""
-    for quantizer, weight in quantized_weights(model):
-        if quantizer.is_observed and quantizer.node.op_type == LAST_VALUE:
-            quantizer.set_range(*full_range(quantizer, weight))
+    observed = {q for q in quantizers_in(model.graph) if q.is_observed and q.node.op_type == LAST_VALUE}
+    for quantizer, weight in quantized_weights(model, observed):
+        quantizer.set_range(*full_range(quantizer, weight))

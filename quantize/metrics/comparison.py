@@ -13,7 +13,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from quantize.data import Batch, Samples
-from quantize.graph.labels import IGNORED_LABEL, LabelLayout
+from quantize.data.next_tokens import IGNORED_LABEL
+from quantize.graph.labels import LabelLayout
 from quantize.graph.pinning import pinned_selections
 from quantize.graph.record import model_outputs
 from quantize.graph.roles import Roles
@@ -26,9 +27,18 @@ from rewrites.processes import new_session
 from rewrites.program import CPU_PROVIDERS, RunError, SessionSettings, explained, to_numpy, to_ort
 from rewrites.values import Array, name_of, required_inputs
 
-_BATCH_SIZE = 8
+_BATCH_SIZE, _ELEMENTS_AT_ONCE = 8, 1 << 18
 # This value stands for zero error, as JSON has no infinity.
 BEST_SQNR_DB = 200.0
+
+
+@dataclass(frozen=True)
+class LongSequence:
+    """The KL divergence on a sequence longer than the samples, and on its last tokens, which came one by one."""
+
+    tokens: int
+    kl_divergence: float
+    cached_kl_divergence: float
 
 
 @dataclass
@@ -49,6 +59,10 @@ class Comparison:
     errors: dict[str, OutputError] = field(default_factory=dict)
     # The tensors that hold an index or a length which layers decide. Both models ran with the float model's.
     selections: list[str] = field(default_factory=list)
+    # These are for a language model that predicts the next token.
+    float_perplexity: float | None = None
+    perplexity: float | None = None
+    long_sequence: LongSequence | None = None
 
     @property
     def far_outputs(self) -> list[str]:
@@ -137,11 +151,11 @@ class SampleOutputs:
 
 
 def first_batches(samples: Samples, indices: list[int]) -> list[Batch]:
-    """The batches that a comparison starts with: just enough to hold `_BATCH_SIZE` samples."""
+    """The batches that a comparison starts with: just enough to hold the samples of a full batch."""
     batches: list[Batch] = []
     for batch in samples.batches(indices, _BATCH_SIZE):
         batches.append(batch)
-        if sum(each.count for each in batches) >= _BATCH_SIZE:
+        if sum(each.count for each in batches) >= samples.within_tokens(_BATCH_SIZE):
             break
     return batches
 
@@ -188,7 +202,7 @@ def compare_models(
     head = roles.labelled_head(options.label_output)
     session = session or options.session(path)
     sample_outputs = sample_outputs or SampleOutputs()
-    names = _comparable_outputs(reference.graph, session, path)
+    names = _comparable_outputs(reference.graph, roles, session, path)
     # A `Program` reads the weights without copying them; a second default session would hold two more copies.
     program = CpuBackend(options.threads).open(reference)
     agreement, accuracies = _Share(), (_Share(), _Share())
@@ -198,7 +212,7 @@ def compare_models(
         got = run_session(session, names, batch)
         sample_outputs.seconds = min(sample_outputs.seconds, (time.perf_counter() - start) / batch.count)
         wanted = widened(program.run(batch.inputs))
-        if seen < _BATCH_SIZE:
+        if seen < samples.within_tokens(_BATCH_SIZE):
             sample_outputs.wanted.append(wanted)
             sample_outputs.got.append(got)
         seen += batch.count
@@ -231,8 +245,11 @@ def compare_models(
                 share.add(layout.hits(head, scores[batch.real_rows], batch.labels[batch.real_rows]))
             axis = layout.axis
         if axis is not None:
-            agreement.add(np.atleast_1d(pair[0].argmax(axis) == pair[1].argmax(axis))[batch.real_rows])
-    errors = fidelity.result()
+            equal = np.atleast_1d(pair[0].argmax(axis) == pair[1].argmax(axis))[batch.real_rows]
+            real = roles.real_positions(batch.inputs, pair[0]) if head.kind == "tokens" else None
+            for hits in [equal] if real is None else map(np.compress, real[..., 0], equal):
+                agreement.add(hits if real is None else hits[None])
+    errors, perplexities = fidelity.result(), fidelity.perplexities()
     return Comparison(
         samples=len(indices),
         agreement=agreement.result(),
@@ -243,13 +260,20 @@ def compare_models(
         sqnr_db=noise.sqnr_db(),
         errors=errors,
         selections=pinned_selections(reference.graph),
+        float_perplexity=None if perplexities is None else perplexities.exact,
+        perplexity=None if perplexities is None else perplexities.rounded,
     )
 
 
-def _comparable_outputs(graph: ir.Graph, session: ort.InferenceSession, path: Path) -> list[str]:
+def _comparable_outputs(
+    graph: ir.Graph, roles: Roles, session: ort.InferenceSession, path: Path
+) -> list[str]:
     """Reduce the graph to its numeric outputs, which the session must have too, and return their names."""
     tensors = [value for value in model_outputs(graph) if isinstance(value.type, ir.TensorType)]
-    keep_outputs(graph, [value for value in tensors if value.dtype != ir.DataType.STRING])
+    keep_outputs(
+        graph,
+        [value for value in tensors if value.dtype != ir.DataType.STRING and value.name not in roles.caches],
+    )
     names = list(map(name_of, graph.outputs))
     same_inputs = {each.name for each in session.get_inputs()} == set(map(name_of, required_inputs(graph)))
     if not same_inputs or not {each.name for each in session.get_outputs()}.issuperset(names):
@@ -260,9 +284,14 @@ def _comparable_outputs(graph: ir.Graph, session: ort.InferenceSession, path: Pa
 
 
 def _signal_and_noise(wanted: Array, got: Array, real: Array | None) -> Array:
-    counted = np.isfinite(wanted) & (True if real is None else real)
-    signal = wanted[counted].astype(np.float64)
-    return np.array([np.square(signal).sum(), np.square(signal - got[counted]).sum()])
+    counted, energies = (np.isfinite(wanted) & (True if real is None else real)).ravel(), np.zeros(2)
+    wanted, got = wanted.ravel(), got.ravel()
+    for part in (
+        slice(start, start + _ELEMENTS_AT_ONCE) for start in range(0, wanted.size, _ELEMENTS_AT_ONCE)
+    ):
+        signal = wanted[part][counted[part]].astype(np.float64)
+        energies += np.square(signal).sum(), np.square(signal - got[part][counted[part]]).sum()
+    return energies
 
 
 def _decibels(signal: float, noise: float) -> float | None:

@@ -11,6 +11,7 @@ import numpy as np
 from quantize.data import Batch
 from quantize.graph.roles import Head, OutputKind, Roles
 from quantize.metrics.measures import WORST_ERROR, ChannelMeasure, ClassMeasure, EmbeddingMeasure, Measure
+from quantize.metrics.tokens import Perplexities, TokenMeasure
 from quantize.metrics.waveforms import WaveformMeasure, is_waveform
 from rewrites.layers import MASK_MAGNITUDE
 from rewrites.values import Array
@@ -20,6 +21,7 @@ TOLERANCES: dict[OutputKind, float] = {
     "classes": 0.003,
     "embedding": 0.011,
     "lengths": 0.0005,
+    "tokens": 0.003,
     "values": 0.01,
     "waveform": 0.005,
 }
@@ -35,10 +37,10 @@ class OutputError:
     """The error of one output.
 
     Attributes:
-        kind: "classes", "embedding", "lengths", "values" or "waveform".
+        kind: "classes", "embedding", "lengths", "tokens", "values" or "waveform".
         error: Relative to how much the float output varies: 0 is exact, and a constant output has about 1.
         uncertainty: The standard error of that mean over the samples.
-        kl_divergence: For classes, the mean KL divergence from the float model's predictions, in nats.
+        kl_divergence: For classes and tokens, the mean KL divergence from the float model's predictions, in nats.
         cosine: For an embedding, the mean cosine to the float model's.
     """
 
@@ -170,11 +172,10 @@ class _HeadFidelity:
     def result(self) -> OutputError:
         measure = self._chosen().measure
         errors = measure.errors()
-        uncertainty = float(errors.std(ddof=1) / math.sqrt(len(errors))) if len(errors) > 1 else 0.0
         return OutputError(
             measure.kind,
             float(errors.mean()),
-            uncertainty,
+            _standard_error(errors),
             _finite_mean(measure.divergences) if isinstance(measure, ClassMeasure) else None,
             _finite_mean(measure.cosines) if isinstance(measure, EmbeddingMeasure) else None,
         )
@@ -224,6 +225,10 @@ def _parts(batch: Batch, output: Array) -> Iterator[tuple[slice | EllipsisType, 
         yield slice(start, min(start + step, batch.count)), True
 
 
+def _standard_error(errors: Array) -> float:
+    return float(errors.std(ddof=1) / math.sqrt(len(errors))) if len(errors) > 1 else 0.0
+
+
 def _finite_mean(figures: Array) -> float | None:
     mean = float(figures.mean())
     return mean if math.isfinite(mean) else None
@@ -236,6 +241,7 @@ class Fidelity:
         self._roles = roles
         self._heads: dict[str, _HeadFidelity] = {}
         self._indices: dict[str, _Disagreement] = defaultdict(_Disagreement)
+        self._tokens: dict[str, TokenMeasure] = defaultdict(lambda: TokenMeasure(roles))
 
     def add(self, batch: Batch, wanted: Mapping[str, Array], got: Mapping[str, Array]) -> None:
         for head in self._roles.heads:
@@ -247,6 +253,10 @@ class Fidelity:
             if exact.dtype.kind in "iub":
                 self._indices[head.name].add(batch, exact, rounded)
                 continue
+            if head.kind == "tokens" and exact.ndim == 3:
+                with np.errstate(all="ignore"):
+                    self._tokens[head.name].add(batch, exact, rounded)
+                continue
             if head.name not in self._heads:
                 self._heads[head.name] = _HeadFidelity(head, exact)
             with np.errstate(all="ignore"):
@@ -257,13 +267,23 @@ class Fidelity:
     def result(self) -> dict[str, OutputError]:
         with np.errstate(all="ignore"):
             errors = {name: head.result() for name, head in self._heads.items()}
+        for name, measure in self._tokens.items():
+            shares, divergence = measure.errors(), _finite_mean(np.array(measure.divergences))
+            errors = {
+                name: OutputError("tokens", float(shares.mean()), _standard_error(shares), divergence)
+            } | errors
         return errors | {name: each.result() for name, each in self._indices.items()}
+
+    def perplexities(self) -> Perplexities | None:
+        return next((measure.perplexities() for measure in self._tokens.values()), None)
 
     def direction(self, batch: Batch, name: str, wanted: Array, rng: np.random.Generator) -> Array:
         """Return a random u for which (u . d)^2 is on average the error of a small change d, in tolerances.
 
         For classes, d is a change of the logits. The float outputs must have been added before.
         """
+        if name in self._tokens:
+            return self._tokens[name].direction(batch, wanted, rng) / math.sqrt(TOLERANCES["tokens"])
         if name not in self._heads or not wanted.size:
             return np.zeros(wanted.shape, np.float32)
         return self._heads[name].direction(

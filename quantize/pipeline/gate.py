@@ -28,6 +28,8 @@ Metric: TypeAlias = Callable[[ort.InferenceSession], float]
 _METRIC_DROP = 0.01
 # This budget, a fifth of that of `compare`, is enough to find the worst layers.
 _MULTIPLICATIONS = 3e11
+# A decoder drifts if its KL divergence on a long sequence is this many times the usual one, and at least so high.
+_DRIFT_FACTOR, _LEAST_DRIFT = 5, 0.05
 _flag = partial(Flag, "gate", is_share=True)
 
 logger = logging.getLogger("onnx_qat")
@@ -116,6 +118,14 @@ class Gate:
         if must_be_close and not faults:
             ungated = [name for name in far if not self._speaks_for(name, comparison)]
             faults = [_far_from_float(ungated, comparison)] if ungated else []
+        if (drift := _drift(comparison)) is not None:
+            if self._options.min_agreement != 0:
+                raise AccuracyError(
+                    f"nothing was written: {drift}; leave out --activation-bits, or raise --sequence-length; "
+                    "or write it anyway with --min-agreement 0",
+                    comparison,
+                )
+            logger.warning("%s", drift)
         if not faults and not far:
             return [each.finding for each in checks]
         blame = self._blame(path, remedy)
@@ -180,6 +190,8 @@ class Gate:
     def _blame(self, path: Path, remedy: str) -> str:
         """Name the layers that do most damage, and what to try next."""
         measured = self._measurement
+        if measured.samples.signature.predicts_tokens:
+            return f"; {remedy}"
         options = ExamineOptions(None, _MULTIPLICATIONS, measured.seed, measured.options.threads)
         try:
             found = measured.examine(path, options)
@@ -189,6 +201,21 @@ class Gate:
         shares = ", ".join(f"'{shortened(each.name)}' ({each.damage_share:.0%})" for each in worst)
         where = f"; most damage comes from {shares}" if worst else ""
         return f"{where}; {remedy}"
+
+
+def _drift(comparison: Comparison) -> str | None:
+    """Describe how a decoder fails on a long sequence or through its cache, if it does so there alone."""
+    long, error = comparison.long_sequence, next(iter(comparison.errors.values()), None)
+    if long is None or error is None or error.kl_divergence is None:
+        return None
+    worst = max(long.kl_divergence, long.cached_kl_divergence)
+    if worst <= max(_DRIFT_FACTOR * error.kl_divergence, _LEAST_DRIFT):
+        return None
+    where = "through the cache" if worst > long.kl_divergence else "in one run"
+    return (
+        f"the KL divergence is {error.kl_divergence:.2g} on the samples, "
+        f"but {worst:.2g} on {long.tokens} tokens {where}"
+    )
 
 
 def _far_from_float(names: list[str], comparison: Comparison) -> str:

@@ -8,10 +8,11 @@ from pathlib import Path
 import onnx_ir as ir
 
 from quantize.calibration.held_out import errors_on, held_out_count, hold_out
+from quantize.calibration.language import Lessons
 from quantize.calibration.options import CalibrateOptions, CalibrationReport
 from quantize.calibration.source import Source, spread_sample
 from quantize.calibration.stage import Acceptance, calibrate_in_place
-from quantize.data import Data, ImageOptions, Samples, open_more, require_variation
+from quantize.data import Data, DataOptions, Samples, open_samples, require_variation
 from quantize.exporting.stage import require_format, require_quantizers
 from quantize.graph.feeding import samples_for
 from quantize.graph.files import open_model, runnable
@@ -75,7 +76,7 @@ class Job:
         self,
         model: ir.Model,
         data: Data,
-        images: ImageOptions,
+        reading: DataOptions,
         threads: int,
         progress: Progress = QUIET,
         ranks: Ranks = ALONE,
@@ -89,9 +90,10 @@ class Job:
         """
         check_count("the number of threads", threads, 0)
         self.model_files, self.files = source_files(model), files or Destinations()
-        self.files.reads(*self.model_files, data)
+        self.files.reads(*self.model_files, data, reading.tokenizer)
         self.came_quantized = any(node.op_type == "DequantizeLinear" for node in model.graph)
-        self._images, self._progress, self._ranks = images, progress, ranks
+        self._reading = replace(reading, model_file=next(iter(self.model_files), None))
+        self._progress, self._ranks = progress, ranks
         self._backend = CpuBackend(ranks.threads(threads))
         self._origin: Fingerprint = {}
         original = model if rewriting is None else runnable(model).clone()
@@ -104,13 +106,15 @@ class Job:
             model = rewrite(model, rewriting, completes_imports=training.teacher is None)
         require_quantizers(model)
         self.model = model
-        self.samples = samples_for(model, data, images, ranks.threads(threads))
+        self.samples = samples_for(model, data, self._reading, ranks.threads(threads))
         self.validation: Samples | None = None
         self.calibration: CalibrationReport | None = None
         # If it is set, calibration spends precision to satisfy it.
         self.accepts: Acceptance | None = None
         # Whether a gate is measured on these samples, which takes more of them than a summary does.
         self.holds_out_for_gate = False
+        # The jobs for the decoders of one folder share this.
+        self.lessons: Lessons = {}
         self.has_resumed = False
         self.alignment = Alignment(original, self._backend)
         if rewriting is not None:
@@ -195,7 +199,7 @@ class Job:
         source, held_out = self._sources(options.seed)
         model = self.alignment.pinned(self.model, reversible=True)
         report = calibrate_in_place(
-            model, options, source.at_most(options.calibration_samples), held_out, self.accepts
+            model, options, source.at_most(options.calibration_samples), held_out, self.accepts, self.lessons
         )
         self.model = self.alignment.unpinned(model)
         report.held_out_samples = len(self.samples) - len(source.indices)
@@ -266,8 +270,15 @@ class Job:
 
     def open_validation(self, options: TrainOptions) -> None:
         if options.validation_data is not None and self.validation is None:
-            self.validation = open_more(options.validation_data, self.samples, self._images)
+            self.validation = samples_for(
+                self.model, options.validation_data, self._reading, self._backend.threads, like=self.samples
+            )
             self.files.reads(options.validation_data)
+
+    def open_batch(self, batch: Data) -> Samples:
+        """Open one step's arrays, or its texts."""
+        is_text = isinstance(batch, list | tuple) and all(isinstance(each, str) for each in batch)
+        return open_samples(batch, self.samples.signature, self._reading if is_text else DataOptions())
 
     def _opened(self, options: TrainOptions) -> TrainOptions:
         """Open the validation data, and return the options with loaded models in place of their paths."""
@@ -280,6 +291,9 @@ class Job:
             return model
 
         self.open_validation(options)
+        if options.loss in ("both", "cross-entropy"):
+            self.samples = self.samples.with_labels_from_text()
+            self.validation = self.validation and self.validation.with_labels_from_text()
         return replace(options, teacher=opened(options.teacher), loss_graph=opened(options.loss_graph))
 
     def _pinned_options(self, options: TrainOptions) -> TrainOptions:
@@ -302,9 +316,10 @@ class Job:
             self.files.check()
             if options.log is not None:
                 check_log(Path(options.log))
-        if options.steps and options.batch_size < self._ranks.size:
+        batch_size = options.batch_size_for(self.samples, self._ranks.size)
+        if options.steps and batch_size < self._ranks.size:
             raise QuantizeError(
-                f"{self._ranks.size} ranks cannot share a batch of {options.batch_size}; raise the batch size"
+                f"{self._ranks.size} ranks cannot share a batch of {batch_size}; raise the batch size"
             )
         check_training(self._pinned, self._data, self._pinned_options(options), self._backend)
         if options.steps == 0 and (options.teacher, options.loss_graph) != (None, None):
@@ -331,6 +346,8 @@ class Job:
             fingerprint |= settings_of(calibration)
         if training is not None:
             models = {"teacher": training.teacher, "loss graph": training.loss_graph}
+            if training.batch_size == replace(training, batch_size=None).batch_size_for(self.samples):
+                training = replace(training, batch_size=None)
             fingerprint |= settings_of(with_loss_for_import(self.model, self.samples, training))
             fingerprint |= {name: model_digest(m) for name, m in models.items() if isinstance(m, ir.Model)}
         return fingerprint

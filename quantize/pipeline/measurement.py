@@ -12,8 +12,12 @@ from quantize.data import Samples
 from quantize.diagnosis.examining import ExamineOptions, examine
 from quantize.diagnosis.findings import Diagnosis
 from quantize.graph.files import open_reference
+from quantize.graph.roles import Roles
+from quantize.graph.stepping import Decoder
 from quantize.metrics.alignment import Alignment
 from quantize.metrics.comparison import CompareOptions, Comparison, SampleOutputs, compare_models
+from quantize.metrics.generation import can_generate, decoder_of, long_sequence
+from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.progress import QUIET, Progress
 from rewrites.loading import ModelSource
 
@@ -35,9 +39,21 @@ class Measurement:
         """Compare the file, whose session by `options` this is, with the float model."""
         with self._pinned(path) as (original, file):
             own = session if file == path else None
-            return compare_models(
+            whole = original.clone() if own is not None and can_generate(self.samples) else None
+            comparison = compare_models(
                 original, file, self.samples, self.indices, self.options, self.progress, own, kept
             )
+        if whole is not None:
+            logits, run = (
+                Roles.of(whole.graph).heads[0].name,
+                CpuBackend(self.options.threads).open(whole).run,
+            )
+            exact, rounded = (
+                Decoder(self.samples.signature, run, logits),
+                decoder_of(session, self.samples, logits),
+            )
+            comparison.long_sequence = long_sequence(exact, rounded, self.samples, self.indices)
+        return comparison
 
     def examine(self, path: Path, options: ExamineOptions) -> Diagnosis:
         with self._pinned(path) as (original, file):

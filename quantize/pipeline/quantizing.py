@@ -1,4 +1,4 @@
-"""From a float model to a checked export in one run: the command `quantize`, and `quantize_model`."""
+"""From a float model with its data to a checked export, in one run."""
 
 import logging
 import tempfile
@@ -34,6 +34,7 @@ from rewrites.options import options_among
 
 # Without a gate or training, an export is measured on 128 samples, or on as few as 16 if they exceed 20 MB.
 _MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_BYTES = 128, 16, 20e6
+_MOST_TOKENS = 4096
 _FEWEST_TO_TRUST = 8
 
 logger = logging.getLogger("onnx_qat")
@@ -217,4 +218,7 @@ def _remedy(options: QuantizeOptions) -> str:
 def _some_of(indices: list[int], samples: Samples, seed: int) -> list[int]:
     size = sum(array.nbytes for array in next(samples.batches([0], 1)).inputs.values())
     count = max(min(_MOST_SAMPLES, int(_MOST_BYTES / max(size, 1))), _FEWEST_SAMPLES)
-    return [indices[place] for place in spread_sample(len(indices), count, seed)]
+    return [
+        indices[place]
+        for place in spread_sample(len(indices), samples.within_tokens(count, _MOST_TOKENS), seed)
+    ]

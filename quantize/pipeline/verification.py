@@ -54,16 +54,19 @@ class Verification:
         """Record the eval graph's outputs. Call before the export. The graph is modified in place to its eval graph."""
         make_eval_graph(graph, target_of(graph.graph).narrowest_range)
         graph = self._measurement.alignment.pinned(graph)
-        self._roles, self._simulated = Roles.of(graph.graph), self._run(graph.clone())
+        self._roles = Roles.of(graph.graph)
+        self._simulated = self._run(graph.clone())
         # An imported original rounds as the graph does, so the usual noise is measured against an unrounded copy.
         if any(quantizer.imported for quantizer in quantizers_in(graph.graph)):
             self._unrounded = self._run(float_model(graph, original=False))
 
     def _run(self, model: ir.Model) -> list[dict[str, Array]]:
-        keep_outputs(model.graph, list(filter(is_float, model.graph.outputs)))
+        keep_outputs(
+            model.graph, [y for y in model.graph.outputs if is_float(y) and y.name not in self._roles.caches]
+        )
         if not model.graph.outputs:
             return []
-        program = CpuBackend(self._threads).open(model)
+        program = CpuBackend(self._threads).open(model, in_order=self._roles.predicts_tokens)
         return [widened(program.run(batch.inputs)) for batch in self._batches]
 
     def measure(self, path: Path, session: ort.InferenceSession) -> Comparison:

@@ -5,7 +5,7 @@ from dataclasses import fields
 import onnx_ir as ir
 
 from quantize.calibration.stage import calibrate_without_data
-from quantize.data import ImageOptions
+from quantize.data import DataOptions
 from quantize.exporting.stage import require_quantizers
 from quantize.graph.quantizer import count_quantizers, quantizers_in
 from quantize.pipeline.quantizing import Outcome, QuantizeOptions
@@ -14,9 +14,9 @@ from quantize.targets.registry import target_of
 from rewrites.errors import QuantizeError
 
 
-def refuse_options_for_data(options: QuantizeOptions, images: ImageOptions) -> None:
+def refuse_options_for_data(options: QuantizeOptions, reading: DataOptions) -> None:
     """Raise for an option that would be ignored."""
-    given = images.given + (["steps"] if options.training.steps else [])
+    given = reading.given + reading.given_for_text + (["steps"] if options.training.steps else [])
     for each in (options.calibration, options.training, options.gate):
         given += [
             field.name

@@ -21,6 +21,7 @@ from quantize.pipeline.verification import Verification
 from quantize.targets.options import ExportFormat
 from quantize.targets.registry import target_of
 from rewrites.errors import QuantizeError, one_line
+from rewrites.mapped import release_pages
 from rewrites.program import RunError
 from rewrites.saving import bytes_of, data_file_of, save_model
 
@@ -46,6 +47,7 @@ class Export:
     # None without a measurement.
     comparison: Comparison | None = None
     latency: Latency | None = None
+    token_latency: Latency | None = None
 
 
 def write_checked(model: ir.Model, file: ModelFile, inspect: Callable[[Path], None] = lambda _: None) -> int:
@@ -88,10 +90,12 @@ def export_checked(
 
     with _place_for(file) as place:
         export.size_in_bytes = write_checked(export.model, place, inspect)
-    if is_timed and measurement is not None and verification is not None:
-        assert isinstance(measurement.original, Path)
+    if is_timed and measurement and verification and isinstance(measurement.original, Path):
+        release_pages()
         seconds = verification.sample_outputs.seconds
-        export.latency = time_export(measurement.original, place.path, measurement.samples, seconds)
+        export.latency, export.token_latency = time_export(
+            measurement.original, place.path, measurement.samples, seconds
+        )
     return export
 
 
@@ -121,3 +125,4 @@ def _free_float_weights(graph: ir.Model, exported: ir.Model) -> None:
             value.const_value = None
     # The weights sit in reference cycles.
     gc.collect()
+    release_pages()

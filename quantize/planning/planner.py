@@ -5,7 +5,9 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from quantize.graph import dataflow
+from quantize.graph.positions import position_encodings
 from quantize.operators.grid import FLOAT8, Grid
+from quantize.planning.language import leaves_activations_open
 from quantize.planning.plan import Placement, Plan, is_fake_quantizer, is_quantized_already
 from quantize.planning.spec import (
     PER_TENSOR,
@@ -31,6 +33,10 @@ class Planner:
         self.conventions = target.conventions
         self.interface = dataflow.interface_of(plan.graph)
         self.attention = dataflow.attention_products(plan.graph)
+        self.position_encodings = position_encodings(plan.graph)
+        self.only_weights = plan.options.block_size is not None or leaves_activations_open(
+            plan.graph, target, plan.options
+        )
         # These tensors are quantized for all their readers.
         self.quantized: dict[ir.Value, Placement] = {}
         layers = [node for node in plan.graph if is_op(node, *target.layers) and self._takes_integers(node)]
@@ -111,13 +117,21 @@ class Planner:
             spec = replace(spec, grid=Grid(spec.grid.num_bits, rounding="onnx"), granularity=PER_TENSOR)
         if spec.granularity.axis != weight.axis:
             spec = replace(spec, granularity=PER_TENSOR)
-        if not (is_op(layer, "Gemm", "MatMul") and weight.reader is layer):
+        if not self._reads_blocks(layer, weight):
             spec = replace(spec, granularity=Granularity(spec.granularity.axis))
-        if self.target.saturates and can_saturate(layer, array_of(weight.value).shape, spec.grid.num_bits, x):
+        # onnxruntime's kernels for blocks never saturate.
+        is_safe = spec.granularity.block_size is not None and self.conventions.runs_in_onnxruntime
+        shape = array_of(weight.value).shape
+        if self.target.saturates and not is_safe and can_saturate(layer, shape, spec.grid.num_bits, x):
             spec = spec.with_bits(SAFE_WEIGHT_BITS)
             placement.note = "8 bits could saturate on x86 without VNNI"
         placement.spec = spec
         return _read_by(placement, weight.reader, weight.reader_input)
+
+    def _reads_blocks(self, layer: ir.Node, weight: Weight) -> bool:
+        if self.conventions.computes_on_levels:
+            return is_op(layer, "Gather", "Gemm", "MatMul")
+        return is_op(layer, "Gemm", "MatMul") and weight.reader is layer
 
     def _place_weight(self, weight: Weight) -> Placement:
         asked = self.plan.asked_of(dataflow.readers_of_weight(weight.value))

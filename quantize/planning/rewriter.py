@@ -13,6 +13,7 @@ from quantize.graph.record import TRAINABLE_VARIABLES, Record, editing_record
 from quantize.planning import live_batch_norm, rules, tensorflow
 from quantize.planning.importing.importer import CAME_FLOAT, import_plan
 from quantize.planning.insertion import insert_quantizers
+from quantize.planning.language import options_for_language
 from quantize.planning.plan import OUT_OF_SCOPE, SKIPPED, Plan
 from quantize.planning.selection import Selector
 from quantize.planning.spec import ImportedRange
@@ -27,6 +28,7 @@ from rewrites.errors import QuantizeError
 from rewrites.layers import LINEAR_OPS, parameters_of, weights_of
 from rewrites.passes.fold_batch_norm import BatchNorm, fold_batch_norms
 from rewrites.passes.normalize import flatten, simplify
+from rewrites.passes.tie_tables import TieTablesPass
 from rewrites.values import is_op, name_of, rank_of
 
 logger = logging.getLogger("onnx_qat")
@@ -41,7 +43,7 @@ class Planned:
     live_norms: list[BatchNorm]
 
 
-def make_plan(model: ir.Model, options: RewriteOptions) -> Planned:
+def make_plan(model: ir.Model, options: RewriteOptions, has_data: bool = True) -> Planned:
     """Normalize the model and decide what to quantize. The given model must not be used afterwards."""
     target, record = target_named(options.target), Record.of(model.graph)
     options = fitted_options(target, options)
@@ -59,6 +61,9 @@ def make_plan(model: ir.Model, options: RewriteOptions) -> Planned:
             imported.warnings += warnings
             return Planned(model, imported, [])
         simplify(model, record.stored_names())
+        if not conventions.follows_tensorflow and not record.stored_names():
+            TieTablesPass()(model)
+        options = options_for_language(model.graph, target, options, has_data)
         live_norms = fold_batch_norms(Builder(model.graph), all_live=options.batch_norm == "live")
     selector = Selector(model.graph)
     settings = selector.settings(options)
@@ -80,13 +85,15 @@ def make_plan(model: ir.Model, options: RewriteOptions) -> Planned:
 
 
 @collector_paused()
-def rewrite(model: ir.Model, options: RewriteOptions, completes_imports: bool = False) -> ir.Model:
+def rewrite(
+    model: ir.Model, options: RewriteOptions, completes_imports: bool = False, has_data: bool = True
+) -> ir.Model:
     """The training graph of a model. The given model must not be used afterwards.
 
     With `completes_imports`, the layers that an imported QDQ model left float are quantized too.
     """
     was_rewritten = Record.of(model.graph).target is not None
-    planned = make_plan(model, options)
+    planned = make_plan(model, options, has_data)
     plan, graph = planned.plan, planned.model.graph
     for warning in plan.warnings:
         logger.warning("%s", warning)

@@ -119,7 +119,7 @@ def _move(planner: Planner, node: ir.Node) -> None:
 def _weights_only(planner: Planner, node: ir.Node) -> None:
     for weight in weights_of(node):
         planner.weight(node, weight, None)
-    if planner.options.block_size is not None:
+    if planner.only_weights:
         return
     if node.graph is not planner.plan.graph:
         planner.plan.left_float[node] = "inside If, Loop or Scan only the weights are integers"
@@ -135,6 +135,14 @@ def _computed_weight(planner: Planner, node: ir.Node) -> None:
     for weight in stored_behind(node):
         planner.weight(weight.reader, weight, None)
     planner.plan.left_float[node] = "its weight is computed at run time, from a tensor stored as integers"
+
+
+def _encodes_positions(planner: Planner, node: ir.Node) -> bool:
+    return node in planner.position_encodings
+
+
+def _position_encoding(planner: Planner, node: ir.Node) -> None:
+    planner.plan.left_float[node] = "it depends only on positions and lengths"
 
 
 def _float_weights(planner: Planner, node: ir.Node) -> None:
@@ -174,6 +182,7 @@ def rules_for(target: Target) -> list[PlacementRule]:
     # A Relu keeps its input's scale and zero point, as 0 is always exact. But no runtime moves a pair past one.
     rectifiers = [] if conventions.propagates_pairs else ["Relu"]
     return [
+        PlacementRule(WEIGHTED_OPS, _position_encoding, _encodes_positions, rounds_activations=False),
         PlacementRule(target.float_weights, _float_weights, _has_weights, rounds_activations=False),
         PlacementRule(LINEAR_OPS, _computed_weight, _has_computed_weight, rounds_activations=False),
         PlacementRule(target.layers, _layer),
@@ -192,12 +201,12 @@ def place(plan: Plan, target: Target) -> None:
     planner, rules = Planner(plan, target), rules_for(target)
     for_weights = [rule for rule in rules if not rule.rounds_activations]
     for node in (node for node in plan.graph.all_nodes() if node not in plan.excluded):
-        rounds_activations = node.graph is plan.graph and plan.options.block_size is None
+        rounds_activations = node.graph is plan.graph and not planner.only_weights
         for rule in rules if rounds_activations else for_weights:
             if is_op(node, *rule.op_types) and rule.applies(planner, node):
                 rule.place(planner, node)
                 break
-    if plan.options.block_size is not None:
+    if planner.only_weights:
         return
     for node in plan.graph:
         if node not in plan.excluded and (reason := _reason_for_float(planner, node)):

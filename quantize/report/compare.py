@@ -49,6 +49,10 @@ class CompareReport(Comparison):
         float_bytes: The size of the float model's files.
         output_bytes: The size of the quantized model's files.
         latency: `float_ms`, `quantized_ms` and their `ratio`, for a batch of `batch_size`.
+        token_latency: For a decoder with caches, the same for one more token.
+        perplexity: For a language model, that of the quantized model; `float_perplexity` is the float one's.
+        long_sequence: For a decoder with caches, the `kl_divergence` on one sequence of so many `tokens`, and the
+            `cached_kl_divergence` on its last ones, which came one by one.
         advice: What to change. None if the layers were not examined.
         min_agreement: The least agreement that was asked for.
         passed: Whether the model has it. None if none was asked for.
@@ -59,6 +63,7 @@ class CompareReport(Comparison):
     output_bytes: int
     labels_ignored: str | None = None
     latency: Latency | None = None
+    token_latency: Latency | None = None
     advice: Advice | None = None
     min_agreement: float | None = None
     passed: bool | None = None
@@ -101,6 +106,7 @@ class CompareReport(Comparison):
             float_bytes=self.float_bytes,
             output_bytes=self.output_bytes,
             comparison=comparison,
+            token_latency=self.token_latency,
             findings=_Findings(self),
         )
 

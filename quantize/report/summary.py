@@ -43,6 +43,8 @@ class Summary:
     # It is "nothing" for an export that was made without data.
     measured_on: str | None = None
     latency: Latency | None = None
+    # For a decoder, the time of one more token.
+    token_latency: Latency | None = None
     # What was measured for each gate that the user gave.
     gates: list[str] = field(default_factory=list)
     # Whether the input was a QDQ model, which then takes the place of float in the other fields.
@@ -50,24 +52,29 @@ class Summary:
     left_float: dict[str, str] = field(default_factory=dict)
     plan: list[PlanRow] | None = None
     ranks: int = 1
+    # For a folder with several models, the summary of each.
+    files: "list[Summary] | None" = None
     findings: Findings | None = None
     # The process exits with this status once the summary is printed.
     exit_status: int = 0
 
     def as_json(self) -> dict[str, Any]:
-        fields = asdict(replace(self, findings=None))
+        fields = asdict(replace(self, findings=None, files=None))
         del fields["exit_status"]
         training = fields.pop("training") or {"steps": 0, "trained_parameters": 0, "resumed_from": 0}
         calibration, comparison = fields.pop("calibration") or {}, fields.pop("comparison") or {}
         known = {key: value for key, value in fields.items() if value is not None}
-        if self.latency is not None:
-            known["latency"] = self.latency.as_json()
+        latencies = {"latency": self.latency, "token_latency": self.token_latency}
+        known |= {key: each.as_json() for key, each in latencies.items() if each is not None}
+        if self.files is not None:
+            known["files"] = [each.as_json() for each in self.files]
         findings = {} if self.findings is None else self.findings.as_json()
         return known | calibration | training | comparison | findings
 
     def as_lines(self) -> list[tuple[str, str]]:
         """Return the summary as pairs of a heading and a text."""
-        lines, reference = [], "the input" if self.quantized_input else "float"
+        lines = [line for each in self.files or () for line in (*each.as_lines(), ("", ""))]
+        reference = "the input" if self.quantized_input else "float"
         if self.output is not None:
             lines.append(("Wrote", self.output))
         if self.output_bytes is not None:
@@ -90,6 +97,9 @@ class Summary:
             lines.append(("Accuracy", "not measured, as there was no data; `onnx-qat compare` measures it"))
         if self.latency is not None:
             lines.append(("Latency", str(self.latency)))
+        if (token := self.token_latency) is not None:
+            against = f"{token.ratio:.2f} times float's {token.float_ms:.2f} ms"
+            lines.append(("Per token", f"{token.quantized_ms:.2f} ms, {against}"))
         lines += [("Gate", f"passed: {finding}") for finding in self.gates]
         by_reason = defaultdict(list)
         for node, reason in self.left_float.items():
@@ -145,6 +155,15 @@ def _comparison_lines(
     if comparison.accuracy is not None:
         lines.append(
             ("Accuracy", f"{comparison.accuracy:.2%} ({reference}: {comparison.float_accuracy:.2%})")
+        )
+    if comparison.perplexity is not None:
+        lines.append(
+            ("Perplexity", f"{comparison.perplexity:.2f} ({reference}: {comparison.float_perplexity:.2f})")
+        )
+    if (long := comparison.long_sequence) is not None:
+        cached = f"{long.cached_kl_divergence:.2g} on the last ones, through the cache"
+        lines.append(
+            ("Long run", f"KL divergence {long.kl_divergence:.2g} on {long.tokens} tokens, and {cached}")
         )
     lines += [("Error", f"{name}: {error_text(error)}") for name, error in comparison.errors.items()]
     for name, decibels in comparison.sqnr_db.items():

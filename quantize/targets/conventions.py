@@ -21,6 +21,7 @@ class Conventions:
         needs_fusion_barriers: It would fuse some patterns into something worse; see `exporting/fusion_barriers.py`.
         runs_any_parameters: It runs a pair with any scale and zero point, at worst in float.
         fills_last_block: The inputs of a weight need not divide into whole blocks.
+        takes_negative_scales: The scale of a block of weights may be negative.
         runs_in_onnxruntime: The file is meant to be fast in onnxruntime, so it is tuned for that and timed there.
         follows_tensorflow: Placement and rounding are those of tf.contrib.quantize, and nothing is corrected.
     """
@@ -33,6 +34,7 @@ class Conventions:
     needs_fusion_barriers: bool = False
     runs_any_parameters: bool = False
     fills_last_block: bool = False
+    takes_negative_scales: bool = False
     runs_in_onnxruntime: bool = False
     follows_tensorflow: bool = False
 
@@ -42,6 +44,7 @@ _ONNXRUNTIME = Conventions(
     needs_fusion_barriers=True,
     runs_any_parameters=True,
     fills_last_block=True,
+    takes_negative_scales=True,
     runs_in_onnxruntime=True,
 )
 CONVENTIONS: dict[Style, Conventions] = {

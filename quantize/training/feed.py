@@ -19,11 +19,12 @@ class SampleFeed:
         self, samples: Samples, validation: Samples | None, split: Split, options: TrainOptions, ranks: Ranks
     ) -> None:
         self.samples, self.split = samples, split
-        self._validation, self._ranks, self._batch_size = validation, ranks, options.batch_size
+        self._validation, self._ranks = validation, ranks
+        self.batch_size = options.batch_size_for(samples, ranks.size)
         # This many samples go through the model at once, unless the model fixes its batch size.
-        self._part_size = options.micro_batch_size or options.batch_size
+        self._part_size = options.micro_batch_size or self.batch_size
         self._unit = len(next(samples.batches([0], 1)).places)
-        self._order = split.batches(options.batch_size)
+        self._order = split.batches(self.batch_size)
 
     @property
     def is_uniform(self) -> bool:
@@ -35,14 +36,18 @@ class SampleFeed:
 
     def probes(self) -> list[Batch]:
         """Return a few training samples, the same on every rank."""
-        return list(self._in_parts(self.samples, self.split.training[:_PROBE_SAMPLES].tolist()))
+        return list(
+            self._in_parts(
+                self.samples, self.split.training[: self.samples.within_tokens(_PROBE_SAMPLES)].tolist()
+            )
+        )
 
     def skip(self, steps: int) -> None:
         for _ in range(steps):
             next(self._order)
 
     def example(self) -> list[Batch]:
-        return self._parts(next(self.split.batches(self._batch_size)))
+        return self._parts(next(self.split.batches(self.batch_size)))
 
     def next_batch(self) -> list[Batch]:
         """Return this rank's share of the next batch, split into micro-batches."""
@@ -72,4 +77,4 @@ class SampleFeed:
 
     def _in_parts(self, samples: Samples, indices: list[int]) -> Iterator[Batch]:
         """Yield the samples in batches no larger than those that a rank trains on."""
-        return samples.batches(indices, min(self._part_size, math.ceil(self._batch_size / self._ranks.size)))
+        return samples.batches(indices, min(self._part_size, math.ceil(self.batch_size / self._ranks.size)))

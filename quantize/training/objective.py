@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.data import Batch, Samples
-from quantize.graph.labels import IGNORED_LABEL, LabelLayout
+from quantize.data.next_tokens import IGNORED_LABEL
+from quantize.graph.labels import LabelLayout
 from quantize.graph.roles import Head, Roles
 from quantize.optim.objective import LossGraph, Objective
 from quantize.runtime.backend import Backend
@@ -21,7 +22,7 @@ from rewrites.values import Array, find_values, name_of
 
 _TINY = float(np.finfo(np.float32).tiny)
 # The label loss has this weight beside distillation. Its gradient is far noisier, and at full weight dominates.
-_LABEL_WEIGHT = 0.1
+LABEL_WEIGHT = 0.1
 
 
 class TrainingObjective(Objective, Protocol):
@@ -116,7 +117,7 @@ class BuiltInObjective:
         if self._labelled is not None:
             index, layout = self._labelled
             inputs.append(op.input("labels", like=logits[index]))
-            weight = _LABEL_WEIGHT if terms else 1.0
+            weight = LABEL_WEIGHT if terms else 1.0
             terms.append(op.Mul(_divergence(op, logits[index], inputs[-1], layout.axis), weight))
         return LossGraph(terms, list(map(name_of, inputs)))
 

@@ -3,14 +3,14 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import partial
 from numbers import Real
 from typing import Annotated, Literal, get_args
 
 import numpy as np
 
-from quantize.data import Data
+from quantize.data import Data, Samples
 from quantize.optim.settings import FitSettings, Optimizer, Schedule
 from rewrites.errors import QuantizeError, quoted
 from rewrites.loading import ModelSource
@@ -18,7 +18,7 @@ from rewrites.options import Flag, check_choice, check_count
 
 Loss = Literal["distill", "cross-entropy", "both"]
 TrainedLoss = Loss | Literal["custom"]
-DEFAULT_BATCH_SIZE = 64
+DEFAULT_BATCH_SIZE, DEFAULT_TOKENS = 64, 512
 _File = str | os.PathLike[str]
 _flag, _long_run = partial(Flag, "training"), partial(Flag, "validation and long runs")
 
@@ -48,7 +48,7 @@ class TrainOptions:
     """How a `Trainer` trains. Each field is the argument of `quantize.train` with that name."""
 
     steps: Annotated[int, _flag("how many updates")]
-    batch_size: Annotated[int, _flag("samples per update, over all ranks")] = DEFAULT_BATCH_SIZE
+    batch_size: Annotated[int | None, _flag("samples per update, over all ranks (64, or 512 tokens)")] = None
     loss: Annotated[Loss | None, _flag("by default 'both' with labels, and else 'distill'")] = None
     optimizer: Annotated[Optimizer, _flag("'sgd' has momentum")] = "adam"
     learning_rate: Annotated[float | None, _flag("one for all parameters (each channel gets its own)")] = None
@@ -89,9 +89,9 @@ class TrainOptions:
             if isinstance(given, np.generic):
                 object.__setattr__(self, name, given.item())
         check_count("the number of steps", self.steps, 0)
-        check_count("the batch size", self.batch_size, 1)
         check_count("the seed", self.seed, 0)
         for label, count in (
+            ("the batch size", self.batch_size),
             ("the micro-batch size", self.micro_batch_size),
             ("the number of steps between validations", self.validate_every),
             ("the patience", self.patience),
@@ -130,9 +130,14 @@ class TrainOptions:
                 "the loss 'cross-entropy' has no use for a teacher; choose 'distill' or 'both'"
             )
 
-    @property
-    def fit_settings(self) -> FitSettings:
-        return FitSettings(**{each.name: getattr(self, each.name) for each in fields(FitSettings)})
+    def batch_size_for(self, samples: Samples, ranks: int = 1) -> int:
+        if self.batch_size is None and samples.signature.predicts_tokens:
+            return max(samples.within_tokens(DEFAULT_BATCH_SIZE, DEFAULT_TOKENS), ranks)
+        return self.batch_size or DEFAULT_BATCH_SIZE
+
+    def fit_settings(self, batch_size: int) -> FitSettings:
+        given = {each.name: getattr(self, each.name) for each in fields(FitSettings)}
+        return replace(FitSettings(**given), batch_size=batch_size)
 
     def loss_for(self, labelled: bool) -> Loss:
         if self.loss in ("cross-entropy", "both") and not labelled:

@@ -15,6 +15,7 @@ from quantize.graph.weight_ranges import refresh_weight_ranges
 from quantize.metrics.simulation import simulated_errors
 from quantize.optim.fit import Fit, FitState, require_finite
 from quantize.optim.learning_rates import choose_learning_rates
+from quantize.optim.optimizers import LearningRate
 from quantize.optim.validation import Validator
 from quantize.runtime.backend import Backend
 from quantize.runtime.ranks import Ranks
@@ -24,12 +25,15 @@ from quantize.training.feed import SampleFeed
 from quantize.training.freezing import frozen_variables
 from quantize.training.objective import BuiltInObjective, TrainingObjective
 from quantize.training.options import StepResult, TrainOptions, TrainReport
-from quantize.training.split import Split
+from quantize.training.scales import trains_scales, with_frozen_levels, with_gains_applied
+from quantize.training.split import MOST_HELD_OUT, Split
+from quantize.training.token_objective import TokenObjective
 from rewrites.builder import Builder
 from rewrites.errors import describe, first_few, quoted
 from rewrites.values import Array, assign, name_of
 
 _SAMPLES_TO_MEASURE = 64
+_TOKENS_TO_VALIDATE, _VALIDATIONS_OF_SCALES = 4096, 4
 
 logger = logging.getLogger("onnx_qat")
 
@@ -76,34 +80,54 @@ class Run:
             )
             options = replace(options, loss="distill")
         options = with_loss_for_import(model, samples, options)
-        split = Split.of(
-            len(samples), options.seed, None if validation is None else len(validation), fewest_held_out
+        others, most = (
+            None if validation is None else len(validation),
+            samples.within_tokens(MOST_HELD_OUT, _TOKENS_TO_VALIDATE),
         )
+        split = Split.of(len(samples), options.seed, others, fewest_held_out, most)
         if saved is not None:
             split = replace(split, training=saved.training, validation=saved.validation.tolist())
         self._feed = SampleFeed(samples, validation, split, options, ranks)
-
-        probes = self._feed.probes()
-        built_in = BuiltInObjective(model, samples, probes, options, backend)
-        # This is the quantized outputs' mean squared error, relative to the variance of the float ones.
-        error = ranks.broadcast(Validator(model, built_in.as_squared_error(), backend, ()).loss_on(probes))
-        rates = choose_learning_rates(model.graph, math.sqrt(require_finite(error, 0)), options.learning_rate)
-        frozen = frozen_variables(model, options.freeze)
-        rates = {name: rate for name, rate in rates.items() if name not in frozen}
-        if saved is not None:
-            # What the release that saved the run did not train stays frozen.
-            rates = {name: rate for name, rate in rates.items() if name in saved.variables}
-        self._objective: TrainingObjective = built_in
+        frozen, settings = (
+            frozen_variables(model, options.freeze),
+            options.fit_settings(self._feed.batch_size),
+        )
+        self._trains_scales = trains_scales(model, None if saved is None else saved.variables)
+        self._objective: TrainingObjective
+        if self._trains_scales:
+            trained, rates = with_frozen_levels(model, frozen, options.learning_rate)
+            # Each validation runs the teacher anew.
+            every = settings.validate_every or math.ceil(settings.steps / _VALIDATIONS_OF_SCALES)
+            settings = replace(settings, validate_every=every)
+        else:
+            trained, rates = model, self._rates(options, frozen, saved)
         if options.loss_graph is not None:
             self._objective = CustomObjective(model, samples, options, backend)
+        elif self._trains_scales:
+            self._objective = TokenObjective(model, samples, options, backend)
         if validation is not None:
             self.check(validation)
-
         resumed = None if saved is None else self._resume(saved)
-        self.fit = Fit(
-            model, self._objective, rates, self._feed, options.fit_settings, backend, ranks, resumed
+        self.fit = Fit(trained, self._objective, rates, self._feed, settings, backend, ranks, resumed)
+        self._first_report = self._report_at_start(trained, frozen)
+
+    def _rates(
+        self, options: TrainOptions, frozen: set[str], saved: Snapshot | None
+    ) -> dict[str, LearningRate]:
+        """Choose the rates for all parameters and ranges. This sets the built-in objective, which it measures with."""
+        model, backend, probes = self.model, self._backend, self._feed.probes()
+        self._objective = built_in = BuiltInObjective(model, self._feed.samples, probes, options, backend)
+        # This is the quantized outputs' mean squared error, relative to the variance of the float ones.
+        error = self._ranks.broadcast(
+            Validator(model, built_in.as_squared_error(), backend, ()).loss_on(probes)
         )
-        self._first_report = self._report_at_start(frozen)
+        rates = choose_learning_rates(model.graph, math.sqrt(require_finite(error, 0)), options.learning_rate)
+        # What the release that saved the run did not train stays frozen.
+        return {
+            name: rate
+            for name, rate in rates.items()
+            if name not in frozen and (saved is None or name in saved.variables)
+        }
 
     def _resume(self, saved: Snapshot) -> tuple[FitState, dict[str, Array]]:
         self._feed.skip(saved.state.step)
@@ -111,9 +135,9 @@ class Run:
             self._objective.teacher.restore(saved.teacher_outputs)
         return saved.state, saved.variables
 
-    def _report_at_start(self, frozen_by_user: set[str]) -> TrainReport:
+    def _report_at_start(self, trained: ir.Model, frozen_by_user: set[str]) -> TrainReport:
         program, split, step = self.fit.program, self._feed.split, self.fit.state.step
-        parameters = Record.of(self.model.graph).collection(TRAINABLE_VARIABLES)
+        parameters = Record.of(trained.graph).collection(TRAINABLE_VARIABLES)
         count = sum(program.trained.get(name, 0) for name in parameters)
         report = TrainReport(step, self._objective.kind, count, len(split.validation), split.held_out)
         report.frozen = [
@@ -159,7 +183,9 @@ class Run:
         state = self.fit.outcome()
         report = replace(self._first_report, steps=state.step, losses=state.losses, best_step=state.best_step)
         report.stopped_early = state.step < self.options.steps
-        if state.best_step and report.loss == "distill" and self.options.teacher is None:
+        # The loss of a language model is the measure itself.
+        may_harm = report.loss == "distill" and self.options.teacher is None and not self._trains_scales
+        if state.best_step and may_harm:
             report.harmed = self._ranks.broadcast(self._harmed_by(state.best) if self._ranks.leads else [])
         return (replace(report, best_step=0), {}) if report.harmed else (report, state.best)
 
@@ -179,7 +205,7 @@ def write_state(model: ir.Model, state: dict[str, Array]) -> None:
     graph, op = model.graph, Builder(model.graph)
     with editing_record(graph) as record:
         ranges = {name_of(v) for quantizer in quantizers_in(graph) for v in quantizer.variables.values()}
-        for name, array in state.items():
+        for name, array in with_gains_applied(model, state).items():
             if name not in ranges and array.dtype.kind == "f":
                 record.keep_original(op, graph.initializers[name])
             assign(graph.initializers[name], array)

@@ -9,7 +9,7 @@ import numpy as np
 from rewrites.values import Array
 
 _HELD_OUT_SHARE = 10
-_MOST_HELD_OUT = 512
+MOST_HELD_OUT = 512
 # Fewer validation samples than this would pick the best state by chance.
 _FEWEST_HELD_OUT = 8
 
@@ -22,12 +22,14 @@ class Split:
     seed: int
 
     @classmethod
-    def of(cls, count: int, seed: int, others: int | None = None, fewest: int = 0) -> Self:
+    def of(
+        cls, count: int, seed: int, others: int | None = None, fewest: int = 0, most: int = MOST_HELD_OUT
+    ) -> Self:
         """Split `count` samples. Given `others` validation samples, all train and `validation` indexes those."""
         order = np.random.default_rng(seed).permutation(count)
         if others is not None:
             return cls(order, list(range(others)), held_out=True, seed=seed)
-        held = max(min(count // _HELD_OUT_SHARE, _MOST_HELD_OUT), fewest)
+        held = max(min(count // _HELD_OUT_SHARE, max(most, _FEWEST_HELD_OUT)), fewest)
         if held < _FEWEST_HELD_OUT:
             return cls(order, list(range(count)), held_out=False, seed=seed)
         return cls(order[held:], sorted(order[:held].tolist()), held_out=True, seed=seed)

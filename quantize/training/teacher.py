@@ -31,6 +31,7 @@ class Teacher:
         backend: Backend,
         other: ModelSource | None = None,
         marks_padding: bool = True,
+        caches: bool = True,
     ) -> None:
         self._heads, self._marks_padding = heads, marks_padding
         self._roles = Roles.of(model.graph)
@@ -39,9 +40,9 @@ class Teacher:
         else:
             teacher = other_teacher(other, model, heads)
         self._program = backend.open(teacher)
-        self.cache = TeacherCache(CACHE_BYTES)
+        self.cache = TeacherCache(CACHE_BYTES if caches else 0)
         # Whether each output row depends on its own sample alone. The first batch of distinct samples tests this.
-        self._separable: bool | None = None
+        self._separable: bool | None = None if caches else False
         self._shapes: dict[Hashable, list[tuple[int, ...]]] = {}
         self._has_fixed_shapes = not any(
             node.op_type in _SIZED_BY_CONTENT for node in teacher.graph.all_nodes()

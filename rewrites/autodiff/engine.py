@@ -20,6 +20,7 @@ _R = TypeVar("_R", bound=Rule)
 
 RULES: dict[tuple[str, str], Rule] = {}
 _STRAIGHT_THROUGH = "onnx_qat.straight_through"
+_GRADIENT_AS_OUTPUT = "onnx_qat.gradient_as_output"
 
 
 class NoGradientError(QuantizeError):
@@ -48,6 +49,11 @@ def gradient(*op_types: str, domain: str = "") -> Callable[[_R], _R]:
 def mark_straight_through(node: ir.Node) -> None:
     """Let this one node hand its gradient to its first input unchanged, whatever its operator's rule."""
     node.metadata_props[_STRAIGHT_THROUGH] = "1"
+
+
+def mark_gradient_as_output(node: ir.Node) -> None:
+    """Say that the node makes a number of each row of its first input, and that its second output is that gradient."""
+    node.metadata_props[_GRADIENT_AS_OUTPUT] = "1"
 
 
 class GradientBuilder(Builder):
@@ -141,6 +147,8 @@ class GradientBuilder(Builder):
         dys = [totals.get(y) for y in node.outputs]
         if _STRAIGHT_THROUGH in node.metadata_props:
             return dys[:1]
+        if _GRADIENT_AS_OUTPUT in node.metadata_props:
+            return [self.Mul(node.outputs[1], self.Unsqueeze(dys[0], [1]))]
         rule = self._rules.get((node.domain, node.op_type))
         return self.differentiate_definition(node, dys) if rule is None else rule(self, node, *dys)
 

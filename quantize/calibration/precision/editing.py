@@ -37,7 +37,7 @@ def apply_choice(
     with editing_record(graph) as record:
         unthread_state(graph, record)
         _unround_biases(op, {name for name, each in precisions.items() if each in ("float", "dynamic")})
-        _use_all_bits({name for name, each in precisions.items() if each == "float"}, graph)
+        use_all_bits({name for name, each in precisions.items() if each == "float"}, graph)
         written = {structure.layers[name].output for name in choice.integer_layers}
         for number in choice.float_junctions:
             junction = structure.junctions[number]
@@ -102,12 +102,12 @@ def _unround_biases(op: Builder, layers: set[str]) -> None:
             node.replace_input_with(BIAS, bias)
 
 
-def _use_all_bits(float_layers: set[str], graph: ir.Graph) -> None:
+def use_all_bits(float_layers: set[str], graph: ir.Graph) -> None:
     """A weight that was held to 7 bits for an integer kernel gets 8 if no such kernel reads it."""
     for quantizer in quantizers_in(graph):
         if quantizer.is_weight and quantizer.width_is_free and quantizer.grid.num_bits == SAFE_WEIGHT_BITS:
             readers = [
-                node for node in readers_of_weight(quantizer.y) if not is_op(node, "Transpose", "Gather")
+                node for node in readers_of_weight(quantizer.result) if not is_op(node, "Transpose", "Gather")
             ]
             if readers and all(node.name in float_layers for node in readers):
                 quantizer.set_width(DEFAULT_BITS)

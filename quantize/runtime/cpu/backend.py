@@ -12,7 +12,7 @@ from quantize.runtime.cpu.before_gradients import CheapenGradientsPass
 from quantize.runtime.cpu.fuse_gelu import FuseGeluPass
 from quantize.runtime.cpu.fused_rules import FUSED_RULES
 from quantize.runtime.cpu.lowering import PRIVATE_OPS, lowered
-from quantize.runtime.cpu.recompute import quantize_again
+from quantize.runtime.cpu.recompute import dequantize_again, quantize_again
 from quantize.runtime.cpu.schedule import run_early
 from quantize.runtime.state import State
 from rewrites.autodiff.engine import Rule
@@ -49,7 +49,9 @@ class CpuBackend(Backend):
     def after_gradients(
         self, op: Builder, forward: Collection[ir.Node], gradients: Iterable[ir.Value]
     ) -> None:
+        gradients = list(gradients)
         quantize_again(op, forward, gradients)
+        dequantize_again(op, forward, gradients)
 
     def schedule(self, graph: ir.Graph, urgent: Collection[ir.Node]) -> None:
         run_early(graph, urgent)

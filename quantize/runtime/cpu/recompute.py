@@ -1,4 +1,4 @@
-"""Saves memory by recomputing the quantizers' outputs in the backward pass.
+"""Saves memory by recomputing the quantizers' outputs, and weights stored as integers, in the backward pass.
 
 The backward pass reads both a quantizer's input and its output. The output follows from the input and the
 range, so it need not be kept.
@@ -13,11 +13,12 @@ from quantize.operators.grid import Grid
 from quantize.operators.op_types import LAST_VALUE, QUANTIZER_GRAD, VARIABLE_QUANTIZERS
 from quantize.operators.quantizers import MAX, MIN
 from rewrites.builder import DOMAIN, Builder
-from rewrites.topology import nodes_behind
-from rewrites.values import attribute, static_shape
+from rewrites.topology import bodies_of, nodes_behind
+from rewrites.values import attribute, input_of, is_op, producer_of, static_shape
 
 # Below this the tensors stay in the caches, where a second pass would cost more than it saves.
 LEAST_SAVING_BYTES = 128 << 20
+_WEIGHT_OPS = ("Mul", "Reshape", "Slice", "Transpose")
 
 
 def quantize_again(op: Builder, forward: Collection[ir.Node], gradients: Iterable[ir.Value]) -> None:
@@ -65,3 +66,35 @@ def _repeat(op: Builder, quantizer: ir.Node, after: ir.Value, before: ir.Node) -
     )
     op.graph.insert_before(before, [delay, copy])
     return dict(zip(quantizer.outputs, copy.outputs, strict=False))
+
+
+def dequantize_again(op: Builder, forward: Collection[ir.Node], gradients: Iterable[ir.Value]) -> None:
+    """Let the backward pass compute each weight anew from its stored integers, which are a quarter of its size."""
+    live, weights = nodes_behind(gradients), set[ir.Value]()
+    constants = set(op.graph.initializers.values())
+    for node in list(op.graph):
+        operands = [x for x in node.inputs if x is not None]
+        if constants.issuperset(operands) and not bodies_of(node):
+            constants.update(node.outputs)
+            if is_op(node, "DequantizeLinear") or (is_op(node, *_WEIGHT_OPS) and operands[0] in weights):
+                weights.add(node.outputs[0])
+        elif node in live and node not in forward and not weights.isdisjoint(operands):
+            after = next((x for x in operands if x not in constants and x.dtype == ir.DataType.FLOAT), None)
+            for index, x in enumerate(node.inputs):
+                if x is not None and x in weights and after is not None:
+                    node.replace_input_with(index, _recomputed(op, x, after, node))
+
+
+def _recomputed(op: Builder, weight: ir.Value, after: ir.Value, before: ir.Node) -> ir.Value:
+    node = producer_of(weight)
+    inputs = list(node.inputs)
+    if is_op(node, "DequantizeLinear"):
+        # Without a new dependency, onnxruntime would merge the copy with the original.
+        delay = op.custom("After", after, inputs[1], like=[input_of(node, 1)])
+        op.graph.insert_before(before, delay)
+        inputs[1] = delay.outputs[0]
+    else:
+        inputs[0] = _recomputed(op, input_of(node, 0), after, before)
+    copy = op.node(node.op_type, *inputs, **{name: each.value for name, each in node.attributes.items()})
+    op.graph.insert_before(before, copy)
+    return copy.outputs[0]

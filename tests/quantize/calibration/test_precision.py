@@ -151,7 +151,7 @@ def test_gelu_is_still_fused(bits):
 def test_the_gains_restore_the_spread_of_each_channel(centred):
     exact, weights = 2 + normal(0, 1, 500, 6), normal(1, 1, 4, 6)
     faded = exact.clip(0.5, 3.5)
-    moments = Moments(weights, [slice(0, 6)], refits=False)
+    moments = Moments(weights, [slice(0, 6)], refits=False, rescales=True)
     for part in (slice(200), slice(200, None)):
         moments.add(exact[:, part], faded[:, part])
     wanted, got = exact[0] @ weights[0].T, faded[0] @ (weights * moments.gains(centred))[0].T

@@ -9,7 +9,7 @@ import pytest
 import quantize
 from quantize.calibration.options import CalibrateOptions
 from quantize.cli.arguments import parse_arguments
-from quantize.data import ImageOptions
+from quantize.data import DataOptions
 from quantize.pipeline.gate import GateOptions
 from quantize.targets.options import RewriteOptions
 from quantize.training.options import TrainOptions
@@ -17,18 +17,18 @@ from quantize.training.options import TrainOptions
 # For each stage: its command with the flags that it requires, its function, and its classes of options.
 STAGES = {
     "prepare": ("prepare m -o o", quantize.create_training_graph, [RewriteOptions]),
-    "calibrate": ("calibrate g --data d -o o", quantize.calibrate, [CalibrateOptions, ImageOptions]),
-    "train": ("train g --data d -o o --steps 7", quantize.train, [TrainOptions, ImageOptions]),
+    "calibrate": ("calibrate g --data d -o o", quantize.calibrate, [CalibrateOptions, DataOptions]),
+    "train": ("train g --data d -o o --steps 7", quantize.train, [TrainOptions, DataOptions]),
     "export": ("export g -o o", quantize.export, []),
     "quantize": (
         "quantize m -o o",
         quantize.quantize_model,
-        [RewriteOptions, CalibrateOptions, TrainOptions, GateOptions, ImageOptions],
+        [RewriteOptions, CalibrateOptions, TrainOptions, GateOptions, DataOptions],
     ),
 }
-ONLY_IN_THE_COMMAND = {"command", "version", "json", "output", "external_data"}
+ONLY_IN_THE_COMMAND = {"command", "version", "json", "external_data"}
 ONLY_IN_PYTHON = {"callbacks", "communicator", "metric", "preprocess"}
-NOT_OPTIONS = {"model", "graph", "data", "threads", "communicator"}
+NOT_OPTIONS = {"model", "graph", "data", "output", "threads", "communicator"}
 
 
 def parameters_of(function):
@@ -41,8 +41,9 @@ def test_a_command_has_its_functions_arguments_and_defaults(stage):
     flags, parameters = vars(parse_arguments(line.split())), parameters_of(function)
     # All commands that read data share its group of flags.
     unused = {"label_output"} if stage == "calibrate" else set()
+    unused |= set() if stage == "quantize" else {"output"}
     assert flags.keys() - ONLY_IN_THE_COMMAND - unused == parameters.keys() - ONLY_IN_PYTHON
-    for name in flags.keys() & parameters.keys():
+    for name in flags.keys() & parameters.keys() - {"output"}:
         default = parameters[name].default
         if default is not inspect.Parameter.empty:
             assert flags[name] == (list(default) if isinstance(default, tuple) else default), name
@@ -51,8 +52,8 @@ def test_a_command_has_its_functions_arguments_and_defaults(stage):
 @pytest.mark.parametrize("stage", [stage for stage in STAGES if stage != "export"])
 def test_a_function_has_the_fields_of_its_options_with_their_types_and_defaults(stage):
     _, function, classes = STAGES[stage]
-    # Rules come from a plan file, and `prepare` writes no format.
-    left_out = {"rules", "format"} if stage == "prepare" else {"rules"}
+    # Rules come from a plan file, the model's file from the model, and `prepare` writes no format.
+    left_out = {"rules", "model_file"} | ({"format"} if stage == "prepare" else set())
     options = [field for each in classes for field in fields(each) if field.name not in left_out]
     parameters = parameters_of(function)
     assert {field.name for field in options} == parameters.keys() - NOT_OPTIONS

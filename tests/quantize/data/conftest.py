@@ -4,7 +4,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from quantize.data import ImageOptions, open_samples
+from quantize.data import DataOptions, open_samples
+from quantize.data.signature import signature_of
 from rewrites.errors import QuantizeError
 
 
@@ -32,7 +33,7 @@ def opened():
             shape = None if dims is None else ir.Shape(dims)
             element = ir.DataType.from_numpy(np.dtype(dtype))
             inputs.append(ir.Value(name=name, shape=shape, type=ir.TensorType(element)))
-        return open_samples(data, inputs, images or ImageOptions(mean, std))
+        return open_samples(data, signature_of(inputs), images or DataOptions(mean, std))
 
     return open_for
 

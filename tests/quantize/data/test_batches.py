@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from quantize.data import ImageOptions, open_samples
+from quantize.data import DataOptions, open_samples
 from rewrites.errors import QuantizeError
 
 X = np.arange(30, dtype=np.float32).reshape(10, 3)
@@ -75,7 +75,7 @@ def test_a_batch_is_not_a_view_of_the_users_array(read):
 
 def test_open_samples_pass_through(opened):
     samples = opened(X, x=["N", 3])
-    assert open_samples(samples, [], ImageOptions(mean=[0])) is samples
+    assert open_samples(samples, [], DataOptions(mean=[0])) is samples
 
 
 def test_bad_requests(opened):

@@ -112,7 +112,8 @@ def test_paths_without_data(refused, tmp_path):
     refused("does not exist", "", x=DIMS)
     refused("has no samples", tmp_path, x=DIMS)
     (tmp_path / "a.csv").write_text("1,2")
-    refused("not a known kind", tmp_path / "a.csv", x=DIMS)
+    refused("reads no token ids", tmp_path / "a.csv", x=DIMS)
+    refused("not a known kind", (tmp_path / "a.csv").rename(tmp_path / "a.xlsx"), x=DIMS)
 
 
 def test_a_file_that_shrinks_later(opened, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageOps
 
-from quantize.data import ImageOptions
+from quantize.data import DataOptions
 from rewrites.errors import QuantizeError
 
 RAW = (["N", 4, 4, 3], np.uint8)
@@ -186,7 +186,7 @@ def test_without_pillow(refused, folder, monkeypatch):
 @pytest.mark.parametrize(("dims", "axes"), [([3, 4, 4], (2, 0, 1)), ([4, 4, 3], (0, 1, 2))])
 def test_an_input_of_one_picture(opened, folder, rng, dims, axes):
     pixels = save(folder / "a.png", rng.integers(0, 256, (4, 4, 3), np.uint8))
-    own = ImageOptions(preprocess=lambda image: np.transpose(image, axes))
+    own = DataOptions(preprocess=lambda image: np.transpose(image, axes))
     for options in (None, own):
         (batch,) = opened(folder, images=options, x=(dims, np.uint8)).batches([0], 8)
         assert_array_equal(batch.inputs["x"], pixels.transpose(axes), strict=True)

@@ -16,6 +16,7 @@ MEASURE = """
 import re, sys
 import numpy as np, onnx_ir as ir
 from quantize.data import open_samples
+from quantize.data.signature import signature_of
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
@@ -23,7 +24,7 @@ def peak():
 x = ir.Value(name="x", type=ir.TensorType(ir.DataType.FLOAT))
 before = peak()
 for data in [*sys.argv[1:], (np.ones((8, 8192), np.float32) for _ in range(256))]:
-    samples = open_samples(data, [x])
+    samples = open_samples(data, signature_of([x]))
     order = np.random.default_rng(0).permutation(len(samples))
     assert sum(batch.inputs["x"].sum(dtype=float) for batch in samples.batches(order, 16)) == 2048 * 8192
     print(peak() - before)

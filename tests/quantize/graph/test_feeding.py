@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import quantize
-from quantize.data import ImageOptions, batch_axis
+from quantize.data import DataOptions, batch_axis
 from quantize.graph.feeding import samples_for
 from rewrites.errors import QuantizeError
 from tests.selection import full_only
@@ -48,7 +48,7 @@ def over_time(dims, mixing="h = CumSum (x, zero)", ending="y = MatMul (h, w)"):
 
 
 def batches(model, data):
-    samples = samples_for(ir.from_proto(model), data, ImageOptions(), 1)
+    samples = samples_for(ir.from_proto(model), data, DataOptions(), 1)
     return list(samples.batches(range(len(samples)), 64))
 
 

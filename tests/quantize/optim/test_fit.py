@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import quantize
-from quantize.data import ImageOptions, open_samples
+from quantize.data import DataOptions, open_samples
+from quantize.data.signature import signature_of
 from quantize.optim.fit import Fit
 from quantize.optim.objective import LossGraph
 from quantize.optim.optimizers import LearningRate
@@ -39,7 +40,7 @@ class WholeData:
     is_uniform, validation_size = True, len(X)
 
     def __init__(self, model, part_size):
-        samples = open_samples({"x": X}, list(model.graph.inputs), ImageOptions())
+        samples = open_samples({"x": X}, signature_of(list(model.graph.inputs)), DataOptions())
         self._parts = list(samples.batches(range(len(X)), part_size))
 
     def example(self):
@@ -64,7 +65,7 @@ def test_a_bare_layer_reaches_the_solution_of_least_squares(backend, part_size):
 
 def test_training_needs_no_kernels(monkeypatch):
     graph = quantize.calibrate(quantize.create_training_graph(small_cnn(), weight_bits=4), images(16))
-    samples = open_samples(images(16), list(graph.graph.inputs), ImageOptions())
+    samples = open_samples(images(16), signature_of(list(graph.graph.inputs)), DataOptions())
 
     def losses(backend):
         run = Run(graph, (samples, None), quantize.TrainOptions(4, 16), backend, ALONE)

@@ -1,7 +1,7 @@
 import pytest
 
 import quantize
-from quantize.data import ImageOptions
+from quantize.data import DataOptions
 from quantize.pipeline.job import Job
 from quantize.runtime.cpu import recompute
 from quantize.runtime.cpu.backend import CpuBackend
@@ -10,7 +10,7 @@ from tests.support import count_ops, images, small_cnn
 
 
 def losses(graph, threads):
-    return Job(quantize.load(graph), images(64), ImageOptions(), threads).train(TrainOptions(10)).losses
+    return Job(quantize.load(graph), images(64), DataOptions(), threads).train(TrainOptions(10)).losses
 
 
 @pytest.mark.parametrize("options", [{}, {"batch_norm": "live"}, {"target": "tensorflow"}], ids=str)

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import quantize
-from quantize.data import ImageOptions, open_samples
+from quantize.data import DataOptions, open_samples
+from quantize.data.signature import signature_of
 from quantize.exporting.stage import export_in_place
 from quantize.metrics.alignment import Alignment
 from quantize.metrics.comparison import CompareOptions
@@ -34,7 +35,7 @@ def faulty_export(graph, format="qdq", factor=2):
 
 def calibrated(model, data, **settings):
     graph = quantize.calibrate(quantize.create_training_graph(model, **settings), data, calibrator="minmax")
-    samples = open_samples(data, list(graph.graph.inputs), ImageOptions())
+    samples = open_samples(data, signature_of(list(graph.graph.inputs)), DataOptions())
     return graph, Measurement(
         model, Alignment(graph, Backend(1)), samples, list(range(len(samples))), CompareOptions(threads=1)
     )

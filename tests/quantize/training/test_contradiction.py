@@ -7,6 +7,7 @@ from PIL import Image
 
 import quantize
 from quantize.data import open_samples
+from quantize.data.signature import signature_of
 from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.ranks import ALONE
 from quantize.training.contradiction import Answers, cause_in, contradiction
@@ -57,7 +58,7 @@ def test_two_swapped_classes_and_unrelated_labels():
 
 
 def samples_for(graph, data):
-    return open_samples(data, required_inputs(graph.graph))
+    return open_samples(data, signature_of(required_inputs(graph.graph)))
 
 
 def test_labels_of_tokens_leave_out_padding():

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import quantize
-from quantize.data import ImageOptions, open_samples
+from quantize.data import DataOptions, open_samples
+from quantize.data.signature import signature_of
 from quantize.graph.roles import Roles
 from quantize.runtime.cpu.backend import CpuBackend
 from quantize.training import teacher as module
@@ -17,7 +18,7 @@ def runs_to_teach(ending, batches, monkeypatch):
     """How often the float model runs for each batch, whose outputs must be the model's own."""
     model = parse(f"g (float[N, 4] x) => (float[A, B] y) {{ z = MatMul (x, w) {ending} }}", w=normal(1, 4, 4))
     graph = quantize.create_training_graph(model)
-    samples = open_samples({"x": X}, required_inputs(graph.graph), ImageOptions())
+    samples = open_samples({"x": X}, signature_of(required_inputs(graph.graph)), DataOptions())
     teacher = module.Teacher(graph, Roles.of(graph.graph).heads, CpuBackend(1))
     runs, run = [], Program.run
 
@@ -57,7 +58,7 @@ def test_a_shared_value_has_no_rows_and_may_set_a_size():
     )
     graph = quantize.create_training_graph(model)
     samples = open_samples(
-        [{"x": X[:4], "repeats": [1, 2]}, {"x": X[4:], "repeats": [1, 3]}], graph.graph.inputs
+        [{"x": X[:4], "repeats": [1, 2]}, {"x": X[4:], "repeats": [1, 3]}], signature_of(graph.graph.inputs)
     )
     teacher = module.Teacher(graph, Roles.of(graph.graph).heads, CpuBackend(1))
     assert [teacher.shapes(batch) for batch in samples.batches(range(8), 4)] == [[(4, 8)], [(4, 12)]]

@@ -5,7 +5,7 @@ import pytest
 
 import quantize
 from quantize import QuantizeError, Session
-from quantize.data import ImageOptions
+from quantize.data import DataOptions
 from quantize.pipeline.job import Job
 from quantize.training.options import TrainOptions
 from quantize.training.split import Split
@@ -14,7 +14,7 @@ from tests.training_support import calibrated, two_layers, vectors
 
 
 def report_of(graph, data, **options):
-    return Job(quantize.load(graph), data, ImageOptions(), threads=1).train(TrainOptions(**options))
+    return Job(quantize.load(graph), data, DataOptions(), threads=1).train(TrainOptions(**options))
 
 
 def gain_db(model, before, after, data):
@@ -135,7 +135,7 @@ def test_training_that_only_harms_hands_back_the_calibrated_graph(caplog):
 
 def test_the_reported_loss_is_that_of_the_graph_handed_back_and_the_teacher_survives_a_file(tmp_path):
     data = images(100)
-    job = Job(calibrated(small_cnn(), data), data, ImageOptions(), threads=1)
+    job = Job(calibrated(small_cnn(), data), data, DataOptions(), threads=1)
     first = job.train(TrainOptions(steps=20))
     quantize.save(job.model, tmp_path / "graph.onnx")
     second = report_of(tmp_path / "graph.onnx", data, steps=1)

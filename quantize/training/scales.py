@@ -1,0 +1,121 @@
+"""Trains only the scales of a language model's weights, with the integers frozen.
+
+Float weights with their gradients and Adam's averages would take 16 bytes for each weight. Here it is one byte,
+and the rounding that GPTQ chose stays as it is.
+"""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize.graph.merged import first_step_of
+from quantize.graph.modes import has_training_only_parts, leave_training
+from quantize.graph.quantizer import Quantizer, quantizers_in
+from quantize.graph.record import TRAINABLE_VARIABLES, editing_record
+from quantize.graph.roles import Roles
+from quantize.graph.weight_ranges import quantized_weights
+from quantize.operators.grid import NUMPY
+from quantize.optim.optimizers import LearningRate
+from rewrites.builder import Builder
+from rewrites.editing import prune, replace_value
+from rewrites.mapped import Spill, release_pages
+from rewrites.values import Array, array_of, name_of, rank_of
+
+# A scale changes by a share of itself, which is at most this over the grid's number of steps.
+_RATE = float(__import__("os").environ.get("RATE", 0.04))
+_GAIN = "/scale_gain"
+
+
+def trains_scales(model: ir.Model, saved_variables: Collection[str] | None) -> bool:
+    """Whether it is a language model with calibrated weights and no static activations. A run resumes as it began."""
+    if saved_variables is not None:
+        return any(name.endswith(_GAIN) for name in saved_variables)
+    quantizers = [q for q in quantizers_in(model.graph) if not q.is_fixed]
+    is_plain = all(map(_can_freeze, quantizers)) and not has_training_only_parts(model.graph)
+    return is_plain and Roles.of(model.graph).predicts_tokens
+
+
+def _can_freeze(q: Quantizer) -> bool:
+    is_matrix = q.is_weight and q.source.is_initializer() and rank_of(q.source) == 2 and q.axis is not None
+    return (
+        is_matrix and not q.is_observed and not q.imported and q.grid.num_bits <= 8 and not q.grid.is_float8
+    )
+
+
+def _gain_name(quantizer: Quantizer) -> str:
+    return name_of(quantizer.source) + _GAIN
+
+
+def with_frozen_levels(
+    model: ir.Model, frozen: Collection[str], learning_rate: float | None
+) -> tuple[ir.Model, dict[str, LearningRate]]:
+    """Return a copy whose weights are their levels times their scales times a gain, and the gains' rates."""
+    model = first_step_of(model.clone())
+    with editing_record(model.graph) as record:
+        record.originals.clear()
+    leave_training(model.graph)
+    op, rates, spill = Builder(model.graph, "scales"), {}, Spill()
+    for quantizer, weight in quantized_weights(model):
+        grid, name = quantizer.grid, _gain_name(quantizer)
+        low, high = (_as_factors(quantizer, end) for end in quantizer.stored_range())
+        levels = grid.count_steps(NUMPY, _in_blocks(quantizer, weight), low, high, False).astype(np.int8)
+        gain = op.initializer(name, np.ones(quantizer.stored_range()[0].shape, np.float32).reshape(low.shape))
+        scale = op.Mul(op.initializer(f"{name}/scale", grid.scale(NUMPY, low, high)), gain)
+        steps = op.DequantizeLinear(op.initializer(f"{name}/levels", spill.keep(levels)), 1.0)
+        if name_of(quantizer.source) not in frozen:
+            rate = _RATE / grid.steps if learning_rate is None else learning_rate
+            rates[name] = LearningRate(np.array(rate), normalized=learning_rate is None)
+        replace_value(op, quantizer.result, _as_matrix(op, quantizer, op.Mul(steps, scale)))
+        release_pages()
+    prune(model.graph)
+    with editing_record(model.graph) as record:
+        record.collections = {TRAINABLE_VARIABLES: list(rates)}
+    model.graph.sort()
+    return model, rates
+
+
+def _in_blocks(quantizer: Quantizer, rows: Array) -> Array:
+    """Arrange what the quantizer reads so that a Reshape gives the weight: with the blocks' axis split in two."""
+    if (blocks := quantizer.blocks) is None:
+        return rows
+    split = rows.reshape(blocks.channels, -1, rows.shape[1])
+    return np.ascontiguousarray(split.transpose(1, 2, 0)) if blocks.channel_axis else split
+
+
+def _as_factors(quantizer: Quantizer, by_range: Array) -> Array:
+    """Shape one number for each range so that it broadcasts against `_in_blocks`."""
+    if quantizer.blocks is None and quantizer.axis != 0:
+        return by_range[None]
+    return _in_blocks(quantizer, by_range[:, None])
+
+
+def _as_matrix(op: Builder, quantizer: Quantizer, split: ir.Value) -> ir.Value:
+    if (blocks := quantizer.blocks) is None:
+        return split
+    padded = op.Reshape(split, [-1, blocks.channels] if blocks.channel_axis else [blocks.channels, -1])
+    if blocks.inputs % blocks.size == 0:
+        return padded
+    return op.Slice(padded, [0], [blocks.inputs], [1 - blocks.channel_axis])
+
+
+def with_gains_applied(model: ir.Model, state: Mapping[str, Array]) -> dict[str, Array]:
+    """Replace each gain by the weight and the range that it stands for."""
+    applied, spill = dict(state), Spill()
+    for quantizer in quantizers_in(model.graph):
+        if not quantizer.is_weight or (gain := applied.pop(_gain_name(quantizer), None)) is None:
+            continue
+        # A range cannot change its sign.
+        gain, weight, blocks = (
+            np.maximum(gain, np.float32(1e-3)),
+            array_of(quantizer.source),
+            quantizer.blocks,
+        )
+        by_range = gain.ravel()
+        if blocks is not None:
+            by_range = (gain[:, 0].T if blocks.channel_axis else gain).ravel()
+            gain = blocks.matrix(np.repeat(by_range[:, None], blocks.size, axis=1))
+        applied[name_of(quantizer.source)] = spill.keep(weight * gain)
+        applied |= {name_of(end): array_of(end) * by_range for end in quantizer.range_variables}
+        release_pages()
+    return applied
