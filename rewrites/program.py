@@ -46,6 +46,7 @@ class SessionSettings:
 
     `in_order` runs nodes in the order of the graph, which then decides how long each tensor lives.
     `wide_sums` keeps the integer kernels of x86 without VNNI from saturating, which slows them.
+    `keeps_memory` holds on to a run's memory for the next one, which is faster.
     """
 
     library: Path | None = None
@@ -54,6 +55,7 @@ class SessionSettings:
     optimize: bool = True
     in_order: bool = False
     wide_sums: bool = False
+    keeps_memory: bool = True
 
     def options(self) -> ort.SessionOptions:
         options = ort.SessionOptions()
@@ -61,6 +63,7 @@ class SessionSettings:
         options.intra_op_num_threads = self.threads or default_threads()
         # A memory pattern allocates a second block beside the first run's memory, which doubles the peak.
         options.enable_mem_pattern = False
+        options.enable_cpu_mem_arena = self.keeps_memory
         # Several sessions take turns on the same cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if not self.optimize:

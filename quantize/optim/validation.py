@@ -35,7 +35,8 @@ class Validator:
             loss_graph.inputs,
             list(map(name_of, terms)),
         )
-        self._program = backend.open(model, stores)
+        # It runs rarely, and its memory would lie idle beside that of the steps.
+        self._program = backend.open(model, stores, keeps_memory=False)
 
     def loss_on(self, batches: Iterable[Batch], ranks: Ranks = ALONE) -> float:
         """The mean loss over these batches and those that the other ranks pass."""

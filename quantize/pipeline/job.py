@@ -1,5 +1,6 @@
 """A training graph with its data: what the public functions and the command both drive."""
 
+import gc
 import logging
 import time
 from dataclasses import dataclass, replace
@@ -223,6 +224,8 @@ class Job:
             while not loop.is_over:
                 loop.step()
         report, best = loop.run.outcome()
+        del loop
+        gc.collect()
         write_state(self.model, best)
         remember_training(self.model, report)
         logger.log(logging.INFO if report.best_step else logging.WARNING, "%s", report.verdict())
@@ -236,6 +239,8 @@ class Job:
     def _loop(self, start: _Start, signals: Signals) -> Loop:
         # A gate is measured on all that calibration held out, so training must not see those either.
         kept = self.calibration.held_out_samples if self.calibration and self.holds_out_for_gate else 0
+        # Calibration's copies of the graph sit in reference cycles.
+        gc.collect()
         run = Run(
             self._pinned,
             self._data,

@@ -62,11 +62,14 @@ class Backend:
         updates: Mapping[str, str] | None = None,
         *,
         in_order: bool = False,
+        keeps_memory: bool = True,
     ) -> Program:
-        """Open the model as a program. It may get function bodies in place. `in_order` keeps the graph's order."""
+        """Open the model as a program. It may get function bodies in place. The flags are `SessionSettings`."""
         model = self.lowered(model, {name for store in stores for name in store.current})
         attach_bodies(model, except_for=self.kernels, private=True)
-        return Program(model, replace(self.settings, in_order=in_order), stores, updates)
+        return Program(
+            model, replace(self.settings, in_order=in_order, keeps_memory=keeps_memory), stores, updates
+        )
 
     def allocate(self, state: State, blocks: Mapping[str, Sequence[str]] | None = None) -> VariableStore:
         """Buffers for the variables. Those listed under one name in `blocks` lie side by side."""

@@ -23,7 +23,7 @@ from rewrites.mapped import Spill, release_pages
 from rewrites.values import Array, array_of, name_of, rank_of
 
 # A scale changes by a share of itself, which is at most this over the grid's number of steps.
-_RATE = float(__import__("os").environ.get("RATE", 0.04))
+_RATE = 0.006
 _GAIN = "/scale_gain"
 
 
@@ -56,13 +56,15 @@ def with_frozen_levels(
         record.originals.clear()
     leave_training(model.graph)
     op, rates, spill = Builder(model.graph, "scales"), {}, Spill()
+    # onnxruntime cannot fold an input's default, and so keeps the levels as bytes.
+    model.graph.inputs.append(unit := op.initializer("unit_scale", np.float32(1)))
     for quantizer, weight in quantized_weights(model):
         grid, name = quantizer.grid, _gain_name(quantizer)
         low, high = (_as_factors(quantizer, end) for end in quantizer.stored_range())
         levels = grid.count_steps(NUMPY, _in_blocks(quantizer, weight), low, high, False).astype(np.int8)
         gain = op.initializer(name, np.ones(quantizer.stored_range()[0].shape, np.float32).reshape(low.shape))
         scale = op.Mul(op.initializer(f"{name}/scale", grid.scale(NUMPY, low, high)), gain)
-        steps = op.DequantizeLinear(op.initializer(f"{name}/levels", spill.keep(levels)), 1.0)
+        steps = op.DequantizeLinear(op.initializer(f"{name}/levels", spill.keep(levels)), unit)
         if name_of(quantizer.source) not in frozen:
             rate = _RATE / grid.steps if learning_rate is None else learning_rate
             rates[name] = LearningRate(np.array(rate), normalized=learning_rate is None)

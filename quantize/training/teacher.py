@@ -39,7 +39,7 @@ class Teacher:
             teacher = float_model(model, original=True, outputs=[head.scores for head in heads])
         else:
             teacher = other_teacher(other, model, heads)
-        self._program = backend.open(teacher)
+        self._program = backend.open(teacher, keeps_memory=caches)
         self.cache = TeacherCache(CACHE_BYTES if caches else 0)
         # Whether each output row depends on its own sample alone. The first batch of distinct samples tests this.
         self._separable: bool | None = None if caches else False

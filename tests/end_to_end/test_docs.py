@@ -11,8 +11,10 @@ import pytest
 from PIL import Image
 
 import quantize
+from models.synthetic.decoders import write_folder
 from quantize.cli import main
 from quantize.targets import registry
+from tests.language_support import TINY, sentences
 from tests.selection import full_only
 from tests.support import images, small_cnn
 
@@ -26,6 +28,7 @@ WITH_EXAMPLES = {
     "compare.md": "report.html",
     "data.md": "model.int8.onnx",
     "exporting.md": "small.qoperator.onnx",
+    "language.md": "smollm2-int4/model.onnx",
     "models.md": "tuned.onnx",
     "operators.md": None,
     "preparing.md": "small.onnx",
@@ -34,7 +37,7 @@ WITH_EXAMPLES = {
     "targets.md": "npu.onnx",
     "training.md": None,
 }
-SLOW_PAGES = {"data.md", "models.md", "preparing.md", "scripts.md"}
+SLOW_PAGES = {"data.md", "language.md", "models.md", "preparing.md", "scripts.md"}
 # These have tests of their own, here or beside their subject, or show a syntax or a benchmark.
 TESTED_ELSEWHERE = {
     "calibration.md",
@@ -72,6 +75,10 @@ def make_what_is_taken_for_granted(text):
     for name in ("model.qdq.onnx", "small.onnx"):
         if re.search(f"(quantize|compare model.onnx) {name}", text):
             quantize.save(quantize.quantize_model("model.onnx", "train.npz", weight_bits=4), name)
+    if "smollm2/" in text:
+        write_folder(Path("smollm2"), "genai", TINY)
+        for seed, name in enumerate(("text.txt", "other.txt")):
+            Path(name).write_text("\n".join(sentences(60, seed)), "utf-8")
     if "export trained.onnx" in text:
         graph = quantize.create_training_graph("model.onnx")
         quantize.save(quantize.calibrate(graph, "train.npz"), "trained.onnx")

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rewrites.errors import QuantizeError
+from rewrites.mapped import Spill, release_pages
 from rewrites.saving import replacing
 from rewrites.values import Array
 
@@ -35,6 +36,7 @@ def write(path: Path, facts: Mapping[str, Any], sections: Sections) -> None:
         for piece in _pieces(facts, sections):
             checksum.update(piece)
             file.write(piece)
+            release_pages()
         file.write(checksum.digest())
 
 
@@ -54,11 +56,14 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Array]]]:
                 raise damaged(path)
             file.seek(start)
             facts = json.loads(file.readline())
+            spill = Spill()
             sections: dict[str, dict[str, Array]] = {}
             for section, name, type_name, shape in facts.pop("arrays"):
                 dtype = ir.DataType[type_name].numpy()
                 content = file.read(min(math.prod(shape) * dtype.itemsize, end))
-                sections.setdefault(section, {})[name] = np.frombuffer(content, dtype).reshape(shape)
+                sections.setdefault(section, {})[name] = spill.keep(
+                    np.frombuffer(content, dtype).reshape(shape)
+                )
     except OSError as error:
         raise QuantizeError(
             f"cannot read the checkpoint '{path}' ({error.strerror}); check the path"
