@@ -1,6 +1,7 @@
 """Turns texts into batches of token ids, with the `tokenizers` package."""
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +16,8 @@ from rewrites.values import Array
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+
+logger = logging.getLogger("onnx_qat")
 
 DEFAULT_SEQUENCE_LENGTH = 128
 _FILE = "tokenizer.json"
@@ -131,6 +134,11 @@ def _padded_texts(
     longest = fixed or max((row.shape[1] for row in rows), default=0)
     padding = next(filter(None, map(tokenizer.token_to_id, ("<pad>", "[PAD]"))), 0)
     labels = [each.label for each in kept if each.label is not None]
+    if 0 < len(labels) < len(kept):
+        example = next(each.text for each in kept if each.label is None)
+        logger.warning(
+            "labels are not read: '%s' is no class index for the text %.60r", labels[0][0], example
+        )
     # Without a mask, padding would change the result.
     step = _TEXTS_AT_ONCE if tokens.mask is not None or fixed else 1
     for first in range(0, len(rows), step):

@@ -1,15 +1,17 @@
 """A training graph with its data: what the public functions and the command both drive."""
 
+import contextlib
 import gc
 import logging
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from quantize.calibration.held_out import errors_on, held_out_count, hold_out
-from quantize.calibration.language import Lessons
+from quantize.calibration.language import Lessons, is_for_language
 from quantize.calibration.options import CalibrateOptions, CalibrationReport
 from quantize.calibration.source import Source, spread_sample
 from quantize.calibration.stage import Acceptance, calibrate_in_place
@@ -38,6 +40,7 @@ from quantize.pipeline.log import check_log
 from quantize.pipeline.loop import Loop
 from quantize.pipeline.preflight import check_normalization, check_validity
 from quantize.planning.rewriter import rewrite
+from quantize.planning.spec import OwnRange
 from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.progress import QUIET, Progress
 from quantize.runtime.ranks import ALONE, Ranks
@@ -46,7 +49,7 @@ from quantize.training.checks import check_labels, check_training
 from quantize.training.contradiction import contradiction
 from quantize.training.default_loss import with_loss_for_import
 from quantize.training.history import remember_training
-from quantize.training.options import TrainOptions, TrainReport
+from quantize.training.options import DEFAULT_BATCH_SIZE, TrainOptions, TrainReport
 from quantize.training.run import Run, Snapshot, write_state
 from rewrites.errors import QuantizeError, quoted
 from rewrites.loading import ModelSource, source_files
@@ -257,13 +260,15 @@ class Job:
         self._check(options)
         self._require_agreement(calibration, options)
         path = Path(options.checkpoint) if options.checkpoint is not None and self._ranks.leads else None
+        if self._ranks.broadcast(path is not None and self._resumes_by_samples(path, calibration, options)):
+            options = replace(options, batch_size=DEFAULT_BATCH_SIZE)
         fingerprint = {} if path is None else self._fingerprint(calibration, options, _BYTES_TO_RESUME)
         found = self._ranks.broadcast(Checkpoint.read(path, fingerprint) if path and path.exists() else None)
         began = time.monotonic()
         if found is not None:
             self.model, self.calibration = found.graph.unpack(), found.calibration
             self.has_resumed = True
-        elif calibration or not all(quantizer.has_seen_data for quantizer in quantizers_in(self.model.graph)):
+        elif calibration or not self._is_calibrated():
             self._calibrate(calibration or CalibrateOptions(seed=options.seed))
         writer = None
         if path is not None:
@@ -272,6 +277,25 @@ class Job:
             if found is None and (options.steps == 0 or time.monotonic() - began > LONG_CALIBRATION_SECONDS):
                 writer.save_calibration()
         return _Start(options, writer, None if found is None else found.training)
+
+    def _resumes_by_samples(
+        self, path: Path, calibration: CalibrateOptions | None, options: TrainOptions
+    ) -> bool:
+        """Whether a language model's checkpoint began with the batch that is the default for other models."""
+        if options.batch_size is None and self.samples.signature.predicts_tokens and path.exists():
+            by_samples = replace(options, batch_size=DEFAULT_BATCH_SIZE)
+            with contextlib.suppress(QuantizeError):
+                return bool(
+                    Checkpoint.read(path, self._fingerprint(calibration, by_samples, _BYTES_TO_RESUME))
+                )
+        return False
+
+    def _is_calibrated(self) -> bool:
+        quantizers = list(quantizers_in(self.model.graph))
+        if is_for_language(self.model):
+            # Its plan has only weights, whose ranges start out alike.
+            return not all(np.all(each.stored_range()[1] == OwnRange().high) for each in quantizers)
+        return all(each.has_seen_data for each in quantizers)
 
     def open_validation(self, options: TrainOptions) -> None:
         if options.validation_data is not None and self.validation is None:
@@ -351,8 +375,8 @@ class Job:
             fingerprint |= settings_of(calibration)
         if training is not None:
             models = {"teacher": training.teacher, "loss graph": training.loss_graph}
-            if training.batch_size == replace(training, batch_size=None).batch_size_for(self.samples):
-                training = replace(training, batch_size=None)
+            size = training.batch_size_for(self.samples, self._ranks.size)
+            training = replace(training, batch_size=None if size == DEFAULT_BATCH_SIZE else size)
             fingerprint |= settings_of(with_loss_for_import(self.model, self.samples, training))
             fingerprint |= {name: model_digest(m) for name, m in models.items() if isinstance(m, ir.Model)}
         return fingerprint

@@ -112,7 +112,7 @@ class Quantization:
         job, options, training = self._job, self._options, outcome.training
         measurement, outcome.measured_on = self._measured_after(training)
 
-        remedy = _remedy(options)
+        remedy = _remedy(options, job.samples.signature.predicts_tokens)
         if job.has_resumed and options.gate.can_fail:
             remedy = "remove the checkpoint, whose calibration may have been made without this gate"
         if outcome.measured_on == "given" and len(job.samples) < _FEWEST_TO_TRUST:
@@ -202,12 +202,14 @@ class Quantization:
         return comparison.accuracy < comparison.float_accuracy - (comparison.agreement_uncertainty or 0)
 
 
-def _remedy(options: QuantizeOptions) -> str:
+def _remedy(options: QuantizeOptions, predicts_tokens: bool) -> str:
     """Say what to try first if the export is poor. A default that an option turned off comes before all else."""
     rewriting = options.rewriting
     is_coarse = min(rewriting.weight_bits or 8, rewriting.activation_bits or 8) < FINE_GRID_BITS
     if options.calibration.calibrator != "auto":
         return "leave out --calibrator, since only the default corrects the layers"
+    if predicts_tokens and rewriting.activation_bits is None:
+        return "try more bits, a --block-size of 32 or 16, or --reconstruct"
     if is_coarse:
         return "give those layers more bits in a --plan, or try --reconstruct or --steps"
     if rewriting.activation_bits is not None:

@@ -23,10 +23,14 @@ from quantize.targets.registry import target_of
 from rewrites.errors import QuantizeError, one_line
 from rewrites.mapped import release_pages
 from rewrites.program import RunError
-from rewrites.saving import bytes_of, data_file_of, save_model
+from rewrites.saving import bytes_of, data_file_of, save_model, weight_bytes
 
 # It gets the draft of an export, its comparison and its session, and raises if the draft must not be kept.
 Approval = Callable[[Path, Comparison, ort.InferenceSession], object]
+
+
+# A default session holds a float model twice, as a calibrated graph does. That may be more than fits.
+_MOST_BYTES_TO_TIME = 12 << 30
 
 
 class InvalidModelError(QuantizeError):
@@ -72,6 +76,7 @@ def export_checked(
 ) -> Export:
     """Export a graph, which must not be used afterwards, and check the result as docs/exporting.md says."""
     is_timed = file is not None and target_of(graph.graph).conventions.runs_in_onnxruntime
+    is_timed &= weight_bytes(graph) <= _MOST_BYTES_TO_TIME
     verification = None if measurement is None else Verification(measurement)
     if verification is not None:
         verification.simulate(graph)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from quantize.data import Samples
 from quantize.graph.quantizer import quantizers_in
 from quantize.graph.record import TRAINABLE_VARIABLES, Record, editing_record
+from quantize.graph.roles import Roles
 from quantize.graph.weight_ranges import refresh_weight_ranges
 from quantize.metrics.simulation import simulated_errors
 from quantize.optim.fit import Fit, FitState, require_finite
@@ -103,7 +104,7 @@ class Run:
             trained, rates = model, self._rates(options, frozen, saved)
         if options.loss_graph is not None:
             self._objective = CustomObjective(model, samples, options, backend)
-        elif self._trains_scales:
+        elif self._trains_scales or _has_token_loss(model, saved):
             self._objective = TokenObjective(model, samples, options, backend)
         if validation is not None:
             self.check(validation)
@@ -198,6 +199,12 @@ class Run:
             for each in (self.model, trained)
         )
         return [name for name, error in after.items() if error.is_clearly_worse_than(before[name])]
+
+
+def _has_token_loss(model: ir.Model, saved: Snapshot | None) -> bool:
+    """A run that kept the teacher's logits began with their squared error, and goes on with that."""
+    roles = Roles.of(model.graph)
+    return roles.predicts_tokens and len(roles.heads) == 1 and not (saved and saved.teacher_outputs)
 
 
 def write_state(model: ir.Model, state: dict[str, Array]) -> None:

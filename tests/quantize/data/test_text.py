@@ -63,6 +63,12 @@ def test_a_quote_in_plain_tsv_is_text():
     assert (decoded(batch.inputs["input_ids"]), batch.labels.tolist()) == (['"a" b', '"c'], [1, 0])
 
 
+def test_a_missing_label_is_named(caplog):
+    Path("a.csv").write_text("text,label\ngood,1\nbad,n/a\n")
+    assert read("a.csv").labels is None
+    assert "'bad'" in caplog.text
+
+
 def test_a_pair_gets_token_types():
     inputs = [
         ir.val(name, ir.DataType.INT32, ["n", 6])
