@@ -14,7 +14,7 @@ from quantize.data import Data, DataOptions, Tokenizer
 from quantize.data.image_options import Preprocess, Resize
 from quantize.diagnosis.advice import advise
 from quantize.diagnosis.examining import ExamineOptions
-from quantize.graph.feeding import samples_for
+from quantize.graph.feeding import explaining_tokens, samples_for
 from quantize.graph.files import finished, open_model, runnable
 from quantize.graph.folders import model_file
 from quantize.metrics.alignment import Alignment
@@ -162,7 +162,8 @@ def _compare_outputs(
     if options.min_agreement is not None and len(indices) > _SAMPLES_TO_PROBE:
         probe = replace(measurement, indices=indices[:_SAMPLES_TO_PROBE], progress=QUIET)
         _required(probe.compare(export, session).agreement)
-    comparison = measurement.compare(export, session)
+    with explaining_tokens(given):
+        comparison = measurement.compare(export, session)
     report = CompareReport(
         **vars(comparison),
         float_bytes=sizes[0],

@@ -19,8 +19,6 @@ from rewrites.errors import QuantizeError
 from rewrites.topology import reads
 from rewrites.values import Array, name_of
 
-_OPEN_FILES = 128
-
 
 class Sweep:
     def __init__(self, model: ir.Model, source: Source, folder: Path) -> None:
@@ -35,10 +33,11 @@ class Sweep:
                 self._awaited.setdefault(value, set()).add(node)
         fed = source.samples.signature.names
         inputs = [x for x in model.graph.inputs if x.name in fed or not x.is_initializer()]
-        # A deep decoder has more caches than a process may have open files.
-        for start in range(0, len(inputs), _OPEN_FILES):
-            part = inputs[start : start + _OPEN_FILES]
-            self._batches = self._store(part, (batch.inputs for batch in source.batches()))
+        # A decoder's caches are many, and mostly made of nothing, so they come from the samples each time.
+        tokens = source.samples.signature.tokens
+        self._source, self._caches = source, {x for x in inputs if tokens and x.name in tokens.caches}
+        inputs = [x for x in inputs if x not in self._caches]
+        self._batches = self._store(inputs, (batch.inputs for batch in source.batches()))
 
     def arrays(self, value: ir.Value) -> Iterator[Array]:
         """Yield the value for each batch. Call in graph order, and only for values that a node has yet to read."""
@@ -47,6 +46,9 @@ class Sweep:
         return self._read(value)
 
     def _read(self, value: ir.Value) -> Iterator[Array]:
+        if value in self._caches:
+            yield from (batch.inputs[name_of(value)] for batch in self._source.batches())
+            return
         with self._stored[value].open("rb") as file:
             for _ in range(self._batches):
                 array = np.load(file)
@@ -67,7 +69,7 @@ class Sweep:
     def _advance_to(self, target: ir.Value) -> None:
         nodes = self._segment_behind(target)
         operands = dict.fromkeys(value for node in nodes for value in reads(node) if value is not None)
-        inputs = [value for value in operands if value in self._stored]
+        inputs = [value for value in operands if value in self._stored or value in self._caches]
         # Only tensors can be stored, so a node that makes a sequence runs again in each segment that needs it.
         for node in filter(_makes_tensors, nodes):
             for value in reads(node):
@@ -86,7 +88,7 @@ class Sweep:
         )
         self._store(outputs, (program.run(dict(zip(names, row[1:], strict=True))) for row in rows))
         for value in inputs:
-            if not self._awaited[value]:
+            if value in self._stored and not self._awaited[value]:
                 self._stored.pop(value).unlink()
 
     def _segment_behind(self, target: ir.Value) -> list[ir.Node]:

@@ -75,6 +75,7 @@ def quantize(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
         str(arguments.output),
         float_bytes=sum(each.float_bytes or 0 for each in parts),
         output_bytes=sum(each.output_bytes or 0 for each in parts),
+        comparison=run.pair,
         files=parts,
     )
 

@@ -5,7 +5,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from quantize.data.rows import Rows, chunks
+from quantize.data.rows import Rows, ZeroRows, chunks
 from rewrites.errors import QuantizeError
 from rewrites.values import Array
 
@@ -54,6 +54,8 @@ def lost_in_conversion(values: Array, dtype: np.dtype[Any]) -> Array:
 
 def check_values(rows: Rows, dtype: np.dtype[Any], what: str, is_mask: bool = False) -> None:
     """Refuse NaN, infinity and whatever `dtype` cannot hold. A mask may hold -inf."""
+    if isinstance(rows, ZeroRows):
+        return
     if rows.dtype == dtype and not is_floating(dtype):
         rows.take(
             np.arange(0)

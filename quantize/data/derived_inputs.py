@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from quantize.data.rows import MemoryRows, Rows, whole
+from quantize.data.rows import MemoryRows, Rows, ZeroRows, whole
 from quantize.data.signature import Input, Signature, show
 from rewrites.errors import QuantizeError
 from rewrites.values import Array
@@ -23,7 +23,7 @@ def with_derived_inputs(given: Mapping[str, Rows], signature: Signature) -> dict
     specs[tokens.ids].check_shape(ids.shape, f"'{tokens.ids}'")
     rows, length = ids.shape[0], ids.shape[-1]
     own = (name for name in tokens.caches if name in given and name not in tokens.encoder_caches)
-    seen = next((_length_of(given[name], specs[name]) for name in own), 0)
+    seen = next((_length_of(given[name], specs[name]) for name in own if not specs[name].window), 0)
     given_mask = None if tokens.mask is None else given.get(tokens.mask)
     mask = np.ones((rows, seen + length), np.int64) if given_mask is None else whole(given_mask)
     for spec in missing:
@@ -41,7 +41,8 @@ def with_derived_inputs(given: Mapping[str, Rows], signature: Signature) -> dict
         elif spec.name == tokens.encoder_mask:
             array = np.ones((rows, _encoder_length(given, signature)), spec.dtype)
         else:
-            array = _empty_cache(spec, rows, signature.head_size)
+            complete[spec.name] = _empty_cache(spec, rows, signature.head_size)
+            continue
         complete[spec.name] = MemoryRows(array)
     return complete
 
@@ -80,10 +81,10 @@ def _encoder_length(given: Mapping[str, Rows], signature: Signature) -> int:
     raise QuantizeError(f"the data has no array for the model's input '{tokens.encoder_mask}'; add one")
 
 
-def _empty_cache(spec: Input, rows: int, head_size: int | None) -> Array:
+def _empty_cache(spec: Input, rows: int, head_size: int | None) -> ZeroRows:
     dims, length_axis = list(spec.dims or ()), _length_axis(spec)
     if isinstance(dims[length_axis], str):
-        dims[length_axis] = 0
+        dims[length_axis] = spec.window
     if spec.batched:
         dims[0] = rows
     elif isinstance(dims[1], str):  # Keys and values in one tensor have the batch second.
@@ -91,9 +92,9 @@ def _empty_cache(spec: Input, rows: int, head_size: int | None) -> Array:
     if isinstance(dims[-1], str) and head_size is not None:
         dims[-1] = head_size
     sizes = [dim for dim in dims if isinstance(dim, int)]
-    if len(sizes) < len(dims) or sizes[length_axis]:
+    if len(sizes) < len(dims) or sizes[length_axis] != spec.window:
         raise QuantizeError(
             f"no empty cache can be made for the input '{spec.name}' of shape {show(spec.dims or ())}; "
             "give arrays for the caches, or export the model with a free length and fixed heads"
         )
-    return np.zeros(sizes, spec.dtype)
+    return ZeroRows(tuple(sizes), spec.dtype)

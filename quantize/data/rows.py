@@ -98,6 +98,17 @@ class OneRow:
         return taken
 
 
+@dataclass(frozen=True, slots=True)
+class ZeroRows:
+    """Zeros, which take neither memory nor disk until they are read."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def take(self, rows: Array) -> Array:
+        return np.zeros((len(rows), *self.shape[1:]), self.dtype)
+
+
 def whole(rows: Rows) -> Array:
     """All of a small array."""
     return rows.array if isinstance(rows, MemoryRows) else rows.take(np.arange(rows.shape[0]))

@@ -83,6 +83,8 @@ class Samples:
         self.class_folders = tables[0].class_folders
         # If the labels' key only looks like one, this is it.
         self.guessed_key = tables[0].guessed_key
+        # Whether it is a language model in which no token sees a later one.
+        self.is_causal = False
         self._tokens_in_a_batch = _TOKENS_IN_A_BATCH
 
     def __len__(self) -> int:
@@ -118,11 +120,13 @@ class Samples:
         return other
 
     def with_labels_from_text(self) -> "Samples":
-        """For a language model without labels, the same samples with each next token as the label."""
-        if self.labelled or not self.signature.predicts_tokens:
+        """For a causal model without labels, the same samples with each next token as the label."""
+        if self.labelled or not self.is_causal:
             return self
         tables = [with_next_tokens(table, makes_labels=True) for table in self.tables]
-        return Samples(tables, self._scratch, self._order)
+        labelled = Samples(tables, self._scratch, self._order)
+        labelled.is_causal = True
+        return labelled
 
     def shuffled(self, most: int) -> list[int]:
         """Up to `most` indices from all over the data, which are the same in every call."""

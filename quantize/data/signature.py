@@ -24,6 +24,7 @@ class Input:
     dims: Dims | None
     is_mask: bool = False  # Whether -inf does no harm in it.
     batched: bool = True  # If not, as with a scalar, one value serves a whole batch.
+    window: int = 0  # A cache that slides has room for so many tokens from the start.
 
     @property
     def fixed_rows(self) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from quantize.data.rows import FileRows, Rows, chunks
+from quantize.data.rows import FileRows, Rows, ZeroRows, chunks
 from quantize.data.samples import Order
 from quantize.data.scratch import Scratch
 from quantize.data.tables import Table
@@ -36,7 +36,8 @@ def spool(tables: Iterable[Table], scratch: Scratch) -> tuple[list[Table], Order
     piles: dict[Hashable, _Pile] = {}
     order = Order()
     for table in tables:
-        key: Hashable = table.shapes, None if table.labels is None else table.labels.dtype.str
+        zeros = tuple(isinstance(rows, ZeroRows) for rows in table.inputs.values())
+        key: Hashable = table.shapes, zeros, None if table.labels is None else table.labels.dtype.str
         if key not in piles:
             inputs = {
                 spec.name: _empty_like(table.inputs[spec.name], spec.dtype, scratch)
@@ -58,8 +59,8 @@ class _Pile:
 
     number: int
     first: Table  # The first table of the pile, without its arrays.
-    inputs: dict[str, FileRows]
-    labels: FileRows | None
+    inputs: dict[str, FileRows | ZeroRows]
+    labels: FileRows | ZeroRows | None
     count: int = 0
 
     def append(self, table: Table, scratch: Scratch) -> None:
@@ -69,12 +70,16 @@ class _Pile:
         self.count += len(table)
 
 
-def _empty_like(rows: Rows, dtype: np.dtype[Any], scratch: Scratch) -> FileRows:
+def _empty_like(rows: Rows, dtype: np.dtype[Any], scratch: Scratch) -> FileRows | ZeroRows:
+    if isinstance(rows, ZeroRows):
+        return ZeroRows((0, *rows.shape[1:]), dtype)
     return FileRows(scratch.new_file(), 0, (0, *rows.shape[1:]), dtype)
 
 
-def _extend(stored: FileRows, more: Rows, scratch: Scratch) -> FileRows:
+def _extend(stored: FileRows | ZeroRows, more: Rows, scratch: Scratch) -> FileRows | ZeroRows:
     count, *inner = stored.shape
+    if isinstance(stored, ZeroRows):
+        return replace(stored, shape=(count + more.shape[0], *inner))
     row_bytes = math.prod(inner) * stored.dtype.itemsize
     pieces = (
         ((count + start) * row_bytes, values.astype(stored.dtype).tobytes()) for start, values in chunks(more)

@@ -25,14 +25,14 @@ _MOST_SAMPLES_WITH_CACHES = 40
 
 
 @dataclass(frozen=True)
-class _Generated:
+class Generated:
     """The index of one of the encoder's samples, and the decoder's tokens for it from the start token on."""
 
     index: int
     ids: Array
 
 
-_generated: weakref.WeakKeyDictionary[Samples, list[_Generated]] = weakref.WeakKeyDictionary()
+_generated: weakref.WeakKeyDictionary[Samples, list[Generated]] = weakref.WeakKeyDictionary()
 
 
 class EncoderDecoder:
@@ -53,15 +53,16 @@ class EncoderDecoder:
             )
         return found
 
-    def _decoder(self, *names: str) -> Decoder:
+    def decoder(self, *names: str) -> Decoder:
         model = open_reference(self._file(*names))
         logits = Roles.of(model.graph).heads[0].name
         return Decoder(signature_for(model.graph), self._backend.open(model).run, logits)
 
-    def _context(self, inputs: dict[str, Array]) -> dict[str, Array]:
+    def context(self, inputs: dict[str, Array], count: int | None = 1) -> dict[str, Array]:
+        """Return the decoder's inputs from the encoder, for so many rows. A fixed batch size repeats a sample."""
         states, *_ = self._encoder.run(inputs).values()
-        mask = {} if self._mask is None else {"encoder_attention_mask": inputs[self._mask]}
-        return {"encoder_hidden_states": states} | mask
+        mask = {} if self._mask is None else {"encoder_attention_mask": inputs[self._mask][:count]}
+        return {"encoder_hidden_states": states[:count]} | mask
 
     def _special_tokens(self) -> tuple[int, list[int]]:
         """Return the token that starts the decoder, and those that end it."""
@@ -75,34 +76,37 @@ class EncoderDecoder:
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise QuantizeError(f"'{path}' gives no decoder_start_token_id; add it there") from None
 
-    def _generate(self, sources: Samples, first: Decoder) -> Iterator[_Generated]:
+    def _generate(self, sources: Samples, first: Decoder) -> Iterator[Generated]:
         (start, ends), indices = self._special_tokens(), sorted(sources.shuffled(_MOST_SAMPLES))
         has_caches = any(map(self._options.beside_model, (MERGED, LATER_STEPS)))
-        later = self._decoder(LATER_STEPS, MERGED) if has_caches else None
+        later = self.decoder(LATER_STEPS, MERGED) if has_caches else None
         step = _BATCH_SIZE if sources.uniform else 1
         for at in range(0, len(indices), step):
             waiting = iter(indices[at : at + step])
             for batch in sources.batches(indices[at : at + step], step):
-                context = self._context(batch.inputs)
+                context = self.context(batch.inputs, count=None)
                 steps, ids = Steps(first, context, later), np.full((len(batch.places), 1), start)
                 while ids.shape[1] < _MOST_TOKENS and not np.isin(ids[:, 1:], ends).any(axis=1).all():
                     logits = steps.advance(ids[:, -1:]) if later else Steps(first, context).advance(ids)
                     ids = np.concatenate([ids, logits[:, -1:].argmax(axis=-1)], axis=1)
                 for row in ids[: batch.count]:
                     length = 1 + np.argmax([*np.isin(row[1:], ends), True])
-                    yield _Generated(next(waiting), row[None, :length])
+                    yield Generated(next(waiting), row[None, :length])
+
+    def generated(self, sources: Samples) -> list[Generated]:
+        if sources not in _generated:
+            _generated[sources] = list(self._generate(sources, self.decoder(FIRST_STEP, MERGED)))
+        return _generated[sources]
 
     def batches_for(self, signature: Signature, sources: Samples) -> Iterator[dict[str, Array]]:
         """Yield the inputs of a decoder with that signature, one sample at a time."""
         assert signature.tokens is not None
-        first = self._decoder(FIRST_STEP, MERGED)
-        if sources not in _generated:
-            _generated[sources] = list(self._generate(sources, first))
+        first = self.decoder(FIRST_STEP, MERGED)
         continues = signature.tokens.needs_first_step
-        later = self._decoder(LATER_STEPS, MERGED) if continues else None
-        for each in _generated[sources][: _MOST_SAMPLES_WITH_CACHES if continues else None]:
-            context = self._context(next(sources.batches([each.index], 1)).inputs)
-            steps, seen = Steps(first, {name: x[:1] for name, x in context.items()}, later), 0
+        later = self.decoder(LATER_STEPS, MERGED) if continues else None
+        for each in self.generated(sources)[: _MOST_SAMPLES_WITH_CACHES if continues else None]:
+            context = self.context(next(sources.batches([each.index], 1)).inputs)
+            steps, seen = Steps(first, context, later), 0
             if continues:
                 seen = max(each.ids.shape[1] // 2, 1)
                 steps.advance(each.ids[:, :seen])

@@ -2,9 +2,10 @@
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
+import numpy as np
 import onnx_ir as ir
 
 from quantize.data import Data, DataOptions, Samples, open_samples
@@ -14,13 +15,14 @@ from quantize.graph.encoder_decoder import EncoderDecoder
 from quantize.graph.files import open_reference
 from quantize.graph.folders import ENCODER
 from quantize.graph.modes import float_model
+from quantize.graph.roles import Roles
 from quantize.graph.signatures import signature_for
 from quantize.runtime.backend import Backend
 from rewrites.builder import Builder
 from rewrites.editing import keep_outputs
 from rewrites.errors import QuantizeError
 from rewrites.layers import LINEAR_OPS, RECURRENT_OPS
-from rewrites.program import Program
+from rewrites.program import Program, RunError
 from rewrites.topology import bodies_of, nodes_behind, reads
 from rewrites.values import Array, attribute, constant_of, is_float, is_op, name_of
 
@@ -29,12 +31,51 @@ _UNSTEADY_OPS = (
     *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
     *("Compress", "DynamicQuantizeLinear", "NonMaxSuppression", "NonZero", "TopK", "Unique"),
 )
+# A first token's logits change by no more than this share of the others' change if it cannot see them.
+_ROUNDING = 1e-4
 
 
 def samples_for(
     model: ir.Model, data: Data, reading: DataOptions, threads: int, like: Samples | None = None
 ) -> Samples:
     """The model may be a float one or a training graph. Further data is read `like` the first."""
+    samples = _open(model, data, reading, threads, like)
+    if samples.signature.predicts_tokens:
+        samples.is_causal = _is_causal(model, samples, threads) if like is None else like.is_causal
+    return samples
+
+
+def _is_causal(model: ir.Model, samples: Samples, threads: int) -> bool:
+    """Without caches, only a trial tells a decoder from a model that fills in masked tokens."""
+    roles = Roles.of(model.graph)
+    if roles.caches or roles.tokens is None:
+        return bool(roles.caches)
+    program = Backend(threads).open(float_model(model, original=False, outputs=[roles.heads[0].scores]))
+    inputs, name = next(samples.batches([0], 1)).inputs, roles.tokens.ids
+    if roles.padding_mask is not None:
+        inputs[roles.padding_mask] = np.ones_like(inputs[roles.padding_mask])
+    other = inputs[name].copy()
+    other[..., 1:] = other[..., 1:] == 0
+    with explaining_tokens(samples):
+        (one,), (two,) = (program.run(inputs | {name: ids}).values() for ids in (inputs[name], other))
+    return bool(np.abs(one - two)[:, 0].max() <= _ROUNDING * np.abs(one - two).max())
+
+
+@contextlib.contextmanager
+def explaining_tokens(samples: Samples) -> Iterator[None]:
+    """Add the two usual causes to the error of a model that fails on token ids."""
+    try:
+        yield
+    except RunError as error:
+        if samples.signature.tokens is None or "cannot run" not in str(error):
+            raise
+        raise RunError(
+            f"{error}; check that the tokenizer is the model's, and that the model reads as many tokens "
+            "as --sequence-length gives a sample"
+        ) from error
+
+
+def _open(model: ir.Model, data: Data, reading: DataOptions, threads: int, like: Samples | None) -> Samples:
     signature = signature_for(model.graph) if like is None else like.signature
     probe = _Probe(model, threads) if like is None else None
     encoder = reading.beside_model(ENCODER)

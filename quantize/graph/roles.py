@@ -88,14 +88,15 @@ class Roles:
                 head = Head(head.name, head.scores, head.scores, kind="lengths")
             elif head.kind is None and (exposed == "cause" or scores in selected):
                 head = replace(head, kind="values")
-            elif tokens is not None and not heads and _is_over_vocabulary(head, output, bool(caches)):
-                head = replace(head, kind="tokens")
+            elif tokens is not None and _is_over_vocabulary(head, output, bool(caches), is_first=not heads):
+                # The logits lead, whatever the exporter put before them.
+                head, heads = replace(head, kind="tokens"), {scores: head} | heads
             heads[scores] = head
         return cls(mask or (tokens.mask if tokens else None), list(heads.values()), tokens, caches)
 
     @property
     def predicts_tokens(self) -> bool:
-        """Whether it is a language model, whose first output holds logits over the vocabulary for each token."""
+        """Whether it is a language model, whose first head holds logits over the vocabulary for each token."""
         return bool(self.heads) and self.heads[0].kind == "tokens"
 
     @property
@@ -132,13 +133,19 @@ def positions_in(tensor: Array, real_tokens: Array | None) -> Array | None:
     return real_tokens[..., None]
 
 
-def _is_over_vocabulary(head: Head, output: ir.Value, has_caches: bool) -> bool:
+def _is_over_vocabulary(head: Head, output: ir.Value, has_caches: bool, is_first: bool) -> bool:
     if head.activation is not None or not is_float(output) or rank_of(output) not in (3, None):
+        return False
+    if not is_first and head.name != "logits":
         return False
     if has_caches:
         return head.kind != "embedding"
     classes = output.shape[-1] if output.shape else None
-    return head.kind == "classes" and isinstance(classes, int) and classes >= _SMALLEST_VOCABULARY
+    if head.kind != "classes" or not isinstance(classes, int) or classes < _SMALLEST_VOCABULARY:
+        return False
+    assert output.graph is not None
+    tables = (input_of(node, 0).shape for node in output.graph.all_nodes() if is_op(node, "Gather"))
+    return any(shape is None or (len(shape) == 2 and shape[0] == classes) for shape in tables)
 
 
 def _selected_tensors(graph: ir.Graph) -> set[ir.Value]:

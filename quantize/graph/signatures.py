@@ -12,7 +12,16 @@ from rewrites.values import attribute, input_of, optional_input
 
 def signature_for(graph: ir.Graph) -> Signature:
     signature = signature_of(graph.inputs, mask_inputs(graph))
-    return replace(signature, predicts_tokens=Roles.of(graph).predicts_tokens, head_size=_head_size(graph))
+    windows = {
+        cache.name: attribute(node, "local_window_size")
+        for node in graph.all_nodes()
+        if attribute(node, "sliding_window_cache")
+        for cache in filter(None, node.inputs[3:5])
+    }
+    inputs = tuple(replace(spec, window=windows.get(spec.name, 0)) for spec in signature.inputs)
+    return replace(
+        signature, inputs=inputs, predicts_tokens=Roles.of(graph).predicts_tokens, head_size=_head_size(graph)
+    )
 
 
 def _head_size(graph: ir.Graph) -> int | None:

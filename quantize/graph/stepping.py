@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from quantize.data.derived_inputs import with_derived_inputs
 from quantize.data.rows import MemoryRows, whole
 from quantize.data.signature import Signature
@@ -23,12 +25,16 @@ class Steps:
     def __init__(self, first: Decoder, context: Mapping[str, Array], later: Decoder | None = None) -> None:
         """`context` holds what an encoder gave, if there is one."""
         self._decoder, self._later, self._known = first, later or first, dict(context)
-        self._is_first = True
+        self._seen = 0
 
     def feeds(self, ids: Array, signature: Signature) -> dict[str, Array]:
         """Return the inputs with which a decoder of this signature would take the next step."""
         assert signature.tokens is not None
         known = {name: MemoryRows(x) for name, x in self._known.items() if name in signature.names}
+        if signature.tokens.mask is not None:
+            known[signature.tokens.mask] = MemoryRows(
+                np.ones((len(ids), self._seen + ids.shape[1]), np.int64)
+            )
         complete = with_derived_inputs(known | {signature.tokens.ids: MemoryRows(ids)}, signature)
         return {
             spec.name: whole(complete[spec.name]).astype(spec.dtype, copy=False) for spec in signature.inputs
@@ -41,7 +47,7 @@ class Steps:
         outputs = decoder.run(self.feeds(ids, decoder.signature))
         for past, present in tokens.presents_among(outputs).items():
             # A merged decoder returns placeholders for the encoder's caches after the first step.
-            if self._is_first or past not in tokens.encoder_caches:
+            if not self._seen or past not in tokens.encoder_caches:
                 self._known[past] = outputs[present]
-        self._decoder, self._is_first = self._later, False
+        self._decoder, self._seen = self._later, self._seen + ids.shape[1]
         return outputs[decoder.logits]

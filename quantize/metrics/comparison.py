@@ -160,7 +160,7 @@ def first_batches(samples: Samples, indices: list[int]) -> list[Batch]:
     return batches
 
 
-class _Share:
+class Share:
     """The share of predictions that hit. A sample may hold many, such as one for each pixel."""
 
     def __init__(self) -> None:
@@ -205,7 +205,7 @@ def compare_models(
     names = _comparable_outputs(reference.graph, roles, session, path)
     # A `Program` reads the weights without copying them; a second default session would hold two more copies.
     program = CpuBackend(options.threads).open(reference)
-    agreement, accuracies = _Share(), (_Share(), _Share())
+    agreement, accuracies = Share(), (Share(), Share())
     noise, fidelity, seen = Noise(roles), Fidelity(roles), 0
     for batch in progress.over_batches(samples.batches(indices, _BATCH_SIZE), len(indices), "Comparing"):
         start = time.perf_counter()
@@ -249,7 +249,7 @@ def compare_models(
             real = roles.real_positions(batch.inputs, pair[0]) if head.kind == "tokens" else None
             for hits in [equal] if real is None else map(np.compress, real[..., 0], equal):
                 agreement.add(hits if real is None else hits[None])
-    errors, perplexities = fidelity.result(), fidelity.perplexities()
+    errors, perplexities = fidelity.result(), fidelity.perplexities() if samples.is_causal else None
     return Comparison(
         samples=len(indices),
         agreement=agreement.result(),

@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime as ort
 
 from quantize.data import Batch, Samples
+from quantize.data.signature import Signature
 from quantize.data.tokens import is_present
 from quantize.graph.stepping import Decoder, Steps
 from quantize.metrics.comparison import LongSequence, run_session
@@ -34,9 +35,9 @@ def can_generate(samples: Samples) -> bool:
     return is_batched and has_free_length and not others and (signature.batch_size or 1) == 1
 
 
-def decoder_of(session: ort.InferenceSession, samples: Samples, logits: str) -> Decoder:
+def decoder_of(session: ort.InferenceSession, signature: Signature, logits: str) -> Decoder:
     run = partial(run_session, session, [each.name for each in session.get_outputs()])
-    return Decoder(samples.signature, lambda feeds: run(Batch(feeds, None, 1)), logits)
+    return Decoder(signature, lambda feeds: run(Batch(feeds, None, 1)), logits)
 
 
 def _running_text(samples: Samples, indices: list[int], length: int) -> tuple[Array, dict[str, Array]]:
@@ -93,7 +94,7 @@ def time_tokens(
     logits = next(each.name for each in exact.get_outputs() if not is_present(each.name))
     prompt = max(min((samples.sequence_length or 1) - _TIMED_STEPS, _TIMED_PROMPT), 1)
     ids, context = _running_text(samples, list(range(len(samples))), prompt + _TIMED_STEPS)
-    runs = [Steps(decoder_of(session, samples, logits), context) for session in (exact, rounded)]
+    runs = [Steps(decoder_of(session, samples.signature, logits), context) for session in (exact, rounded)]
     for steps in runs:
         steps.advance(ids[:, :prompt])
     seconds = np.empty((_TIMED_STEPS, 2))

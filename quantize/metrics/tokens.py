@@ -13,6 +13,8 @@ from rewrites.layers import MASK_MAGNITUDE
 from rewrites.values import Array
 
 _ELEMENTS_AT_ONCE = 1 << 18
+# Text has several nats. A few tokens that all predict the same one must not make any error look huge.
+_LEAST_INFORMATION = 0.1
 
 
 def log_probabilities(logits: Array) -> Array:
@@ -50,8 +52,8 @@ class TokenMeasure:
         self._roles, self._tokens = roles, roles.tokens
         self.divergences: list[float] = []
         self._mean, self._entropy, self._count = np.zeros(()), 0.0, 0
-        # The log-likelihoods of each next token by both models, and of each token itself by the float model.
-        self._likelihoods, self._predicted = np.zeros(3), 0
+        # The log-likelihoods of each next token by both models.
+        self._likelihoods, self._predicted = np.zeros(2), 0
 
     def _real(self, batch: Batch, logits: Array) -> Array:
         real = self._roles.real_tokens(batch.inputs)
@@ -70,28 +72,23 @@ class TokenMeasure:
                 self._mean, self._count = self._mean + p.sum(axis=0), self._count + len(rows)
                 self._entropy -= float((p * exact).sum())
                 (at,) = np.nonzero(has_next[sample, rows])
-                own, following = (ids[sample, rows[at] + step] % wanted.shape[2] for step in (0, 1))
-                self._likelihoods += (
-                    exact[at, following].sum(),
-                    rounded[at, following].sum(),
-                    exact[at, own].sum(),
-                )
+                following = ids[sample, rows[at] + 1] % wanted.shape[2]
+                self._likelihoods += exact[at, following].sum(), rounded[at, following].sum()
                 self._predicted += len(at)
             self.divergences.append(max(total, 0) / max(len(places), 1))
 
     def _information(self) -> float:
         mean = self._mean / max(self._count, 1)
         information = -float((mean * np.log(mean + 1e-30)).sum()) - self._entropy / max(self._count, 1)
-        return information if information > 1e-6 else 1.0
+        return max(information, _LEAST_INFORMATION)
 
     def errors(self) -> Array:
         return capped(np.array(self.divergences) / self._information())
 
     def perplexities(self) -> Perplexities | None:
-        """None for a model that fills in masked tokens, and for a decoder that read what it had generated itself."""
-        exact, rounded, own = self._likelihoods / max(self._predicted, 1)
-        is_causal = bool(self._roles.caches) or exact > own
-        if not self._predicted or not is_causal or self._tokens.follows_encoder or not rounded + exact > -700:
+        """None for a decoder that read what it had generated itself."""
+        exact, rounded = self._likelihoods / max(self._predicted, 1)
+        if not self._predicted or self._tokens.follows_encoder or not rounded + exact > -700:
             return None
         return Perplexities(math.exp(-exact), math.exp(-rounded))
 

@@ -49,10 +49,14 @@ def drafting_folder(source: Path, output: Path, kept: list[Path], leads: bool) -
         yield {source / file: draft / file for file in own}
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """Leave out hidden files, such as those of git and of the hub's cache."""
-    files = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
-    return [file for file in files if not any(part.startswith(".") for part in file.parts)]
+def _files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Follow links, unless they lead back up. Leave out hidden files, such as those of git and of the hub's cache."""
+    above = *above, real_path(folder)
+    for path in sorted(folder.glob("[!.]*")):
+        if path.is_file():
+            yield Path(path.name)
+        elif path.is_dir() and not any(each.is_relative_to(real_path(path)) for each in above):
+            yield from (path.name / file for file in _files_in(path, above))
 
 
 def _require_replaceable(output: Path, written: set[Path]) -> None:

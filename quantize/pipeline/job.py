@@ -17,7 +17,7 @@ from quantize.calibration.source import Source, spread_sample
 from quantize.calibration.stage import Acceptance, calibrate_in_place
 from quantize.data import Data, DataOptions, Samples, open_samples, require_variation
 from quantize.exporting.stage import require_format, require_quantizers
-from quantize.graph.feeding import samples_for
+from quantize.graph.feeding import explaining_tokens, samples_for
 from quantize.graph.files import open_model, runnable
 from quantize.graph.labels import LabelLayout
 from quantize.graph.modes import float_model
@@ -125,7 +125,8 @@ class Job:
             require_format(model, rewriting.format)
             check_validity(model)
             if not self.came_quantized and not any(quantizers_in(original.graph)):
-                check_normalization(original, model, self.samples, self.alignment, self._backend)
+                with explaining_tokens(self.samples):
+                    check_normalization(original, model, self.samples, self.alignment, self._backend)
 
     @property
     def _pinned(self) -> ir.Model:
@@ -202,9 +203,15 @@ class Job:
         require_variation(self.samples)
         source, held_out = self._sources(options.seed)
         model = self.alignment.pinned(self.model, reversible=True)
-        report = calibrate_in_place(
-            model, options, source.at_most(options.calibration_samples), held_out, self.accepts, self.lessons
-        )
+        with explaining_tokens(self.samples):
+            report = calibrate_in_place(
+                model,
+                options,
+                source.at_most(options.calibration_samples),
+                held_out,
+                self.accepts,
+                self.lessons,
+            )
         self.model = self.alignment.unpinned(model)
         report.held_out_samples = len(self.samples) - len(source.indices)
         if self._ranks.size > 1:

@@ -1,6 +1,7 @@
 """The float model and the samples that an export is measured against."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +16,19 @@ from quantize.graph.files import open_reference
 from quantize.graph.roles import Roles
 from quantize.graph.stepping import Decoder
 from quantize.metrics.alignment import Alignment
-from quantize.metrics.comparison import CompareOptions, Comparison, SampleOutputs, compare_models
+from quantize.metrics.comparison import (
+    CompareOptions,
+    Comparison,
+    LongSequence,
+    SampleOutputs,
+    compare_models,
+)
 from quantize.metrics.generation import can_generate, decoder_of, long_sequence
 from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.progress import QUIET, Progress
 from rewrites.loading import ModelSource
+
+logger = logging.getLogger("onnx_qat")
 
 
 @dataclass(frozen=True)
@@ -39,21 +48,23 @@ class Measurement:
         """Compare the file, whose session by `options` this is, with the float model."""
         with self._pinned(path) as (original, file):
             own = session if file == path else None
-            whole = original.clone() if own is not None and can_generate(self.samples) else None
             comparison = compare_models(
                 original, file, self.samples, self.indices, self.options, self.progress, own, kept
             )
-        if whole is not None:
-            logits, run = (
-                Roles.of(whole.graph).heads[0].name,
-                CpuBackend(self.options.threads).open(whole).run,
-            )
-            exact, rounded = (
-                Decoder(self.samples.signature, run, logits),
-                decoder_of(session, self.samples, logits),
-            )
-            comparison.long_sequence = long_sequence(exact, rounded, self.samples, self.indices)
+        if can_generate(self.samples):
+            del original
+            comparison.long_sequence = self._long_sequence(session)
         return comparison
+
+    def _long_sequence(self, session: ort.InferenceSession) -> LongSequence | None:
+        """Neither model is pinned here, so a mixture of experts routes as it does in use."""
+        model, signature = open_reference(self.original), self.samples.signature
+        logits = Roles.of(model.graph).heads[0].name
+        exact = Decoder(signature, CpuBackend(self.options.threads).open(model).run, logits)
+        found = long_sequence(exact, decoder_of(session, signature, logits), self.samples, self.indices)
+        if found is None:
+            logger.warning("the float model fails to step through its cache, so that is not measured")
+        return found
 
     def examine(self, path: Path, options: ExamineOptions) -> Diagnosis:
         with self._pinned(path) as (original, file):

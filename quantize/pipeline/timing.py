@@ -21,6 +21,7 @@ _BATCH_SECONDS, _LARGEST_BATCH = 0.02, 64
 # The times for a batch, and for a decoder those for one more token.
 Timing = tuple[Latency | None, Latency | None]
 
+_FOR_LANGUAGE = ": blocks are fast only for a few tokens at a time, and integers only in wide layers"
 _processor_time = time.thread_time
 
 logger = logging.getLogger("onnx_qat")
@@ -45,7 +46,7 @@ def time_export(original: Path, path: Path, samples: Samples, seconds_per_sample
         logger.warning(
             "the export takes %.1f times as long as the float model on this machine%s",
             latency.ratio,
-            _cause(path, batch),
+            _FOR_LANGUAGE if samples.signature.predicts_tokens else _cause(path, batch),
         )
     return latency, token_latency
 

@@ -1,19 +1,23 @@
 """Takes a float model, or each model of a folder, to its export: the command `quantize`, and `quantize_model`."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from quantize.calibration.language import Lessons
-from quantize.data import Data, DataOptions
+from quantize.data import Data, DataOptions, Samples
 from quantize.exporting.stage import export_in_place
 from quantize.graph.files import open_model
-from quantize.graph.folders import ENCODER, model_file
+from quantize.graph.folders import ENCODER, FIRST_STEP, MERGED, model_file
 from quantize.graph.record import Record
+from quantize.metrics.comparison import Comparison
 from quantize.pipeline.destinations import Destinations
 from quantize.pipeline.folders import drafting_folder, writes_folder
 from quantize.pipeline.gate import GateOptions
 from quantize.pipeline.job import Job
+from quantize.pipeline.pairs import compare_pair, require_pair
 from quantize.pipeline.quantizing import Outcome, Quantization, QuantizeOptions
 from quantize.pipeline.without_data import quantize_without_data, refuse_options_for_data
 from quantize.pipeline.writing import Export, ModelFile
@@ -23,6 +27,8 @@ from quantize.runtime.ranks import Ranks
 from rewrites.errors import QuantizeError
 from rewrites.loading import ModelSource, source_files
 from rewrites.saving import bytes_of
+
+_SAMPLES_FOR_A_PAIR = 32
 
 
 @dataclass
@@ -34,6 +40,8 @@ class Result:
     float_bytes: int
     came_quantized: bool
     output: Path | None = None
+    # The samples that it was not fitted on, or all if there are too few.
+    unseen: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -45,6 +53,8 @@ class WholeRun:
     options: QuantizeOptions
     progress: Progress
     ranks: Ranks
+    # For an encoder-decoder, this becomes the comparison of the two together.
+    pair: Comparison | None = None
     _lessons: Lessons = field(default_factory=dict)
 
     def quantize(self, source: ModelSource, file: ModelFile | None) -> list[Result]:
@@ -77,14 +87,32 @@ class WholeRun:
                         f"--{name.replace('_', '-')} is for one model, and '{source}' holds {len(drafts)}; "
                         "leave it out, or quantize each file by itself"
                     )
+            if (
+                len(drafts) > 1
+                and next(iter(drafts)).name == ENCODER
+                and training.loss not in (None, "distill")
+            ):
+                raise QuantizeError(
+                    "an encoder-decoder's folder trains on what the float model generates; leave out --loss, "
+                    "or train each decoder on arrays with labels"
+                )
             for model, draft in drafts.items():
-                options = self.options
-                if model.name == ENCODER and len(drafts) > 1 and options.gate.min_agreement != 0:
-                    # The gates are about the tokens that the decoder picks.
-                    options = replace(options, gate=GateOptions())
-                results.append(self._one(model, replace(file, path=draft), options))
+                options = (
+                    _for_encoder(self.options) if model.name == ENCODER and len(drafts) > 1 else self.options
+                )
+                with _naming(model.name) if len(drafts) > 1 else contextlib.nullcontext():
+                    results.append(self._one(model, replace(file, path=draft), options))
                 results[-1].output = file.path / model.relative_to(source)
+            self._check_pair(drafts, results)
         return results
+
+    def _check_pair(self, drafts: dict[Path, Path], results: list[Result]) -> None:
+        names = [model.name for model in drafts]
+        if not isinstance(self.data, Samples) or names[0] != ENCODER or not {FIRST_STEP, MERGED} & set(names):
+            return
+        if self.ranks.leads:
+            self.pair = compare_pair(drafts, self.data, results[1].unseen[:_SAMPLES_FOR_A_PAIR], self.options)
+        require_pair(self.ranks.broadcast(self.pair) or Comparison(0), self.options)
 
     def _one(self, source: ModelSource, file: ModelFile | None, options: QuantizeOptions) -> Result:
         model, files = open_model(source), Destinations()
@@ -106,6 +134,22 @@ class WholeRun:
             # The decoders make their samples from these, and the data may be readable only once.
             self.data = job.samples
         outcome = Quantization(job, source, options, self.progress, self.ranks).run(file)
+        unseen = job.held_out(options.training.seed) or list(range(len(job.samples)))
         if outcome.export is None and file is None:
             outcome.export = Export(export_in_place(job.model, options.rewriting.format))
-        return Result(outcome, record, float_bytes, job.came_quantized, output)
+        return Result(outcome, record, float_bytes, job.came_quantized, output, unseen)
+
+
+def _for_encoder(options: QuantizeOptions) -> QuantizeOptions:
+    """The gates and the labels are about the tokens that the decoder picks."""
+    gate = GateOptions(min_agreement=0 if options.gate.min_agreement == 0 else None)
+    return replace(options, gate=gate, training=replace(options.training, loss="distill"))
+
+
+@contextlib.contextmanager
+def _naming(file: str) -> Iterator[None]:
+    try:
+        yield
+    except QuantizeError as error:
+        error.args = (f"{file}: {error}",)
+        raise

@@ -13,8 +13,11 @@ from models.synthetic.decoders import Sizes, optimum_decoder, write_folder
 from quantize.calibration import language
 from quantize.cli import main
 from quantize.graph.modes import float_model
+from quantize.metrics.comparison import Comparison
+from quantize.pipeline import whole
 from rewrites import mapped
 from rewrites.builder import Builder
+from rewrites.editing import keep_outputs
 from tests.language_support import FORMS, TINY, WIDE, divergence, logits_of, perplexity, sentences, token_ids
 from tests.selection import full_only
 from tests.support import as_proto, parse, plain_session
@@ -257,3 +260,75 @@ def test_onnxruntime_genai_generates_from_the_folder(tmp_path):
     logits = logits_of(source / "model.onnx", ids)[0, -9:-1]
     assert ids.shape == (1, 20)
     assert (logits.max(axis=1) - logits[np.arange(8), ids[0, -8:]]).max() < 0.5
+
+
+def test_a_gate_holds_for_encoder_and_decoder_together(tmp_path, capsys, monkeypatch):
+    source = write_folder(tmp_path / "t5", "encoder-decoder", TINY)
+    for name in ("decoder_model.onnx", "decoder_with_past_model.onnx"):
+        (source / name).unlink()
+    # One rule, which both files match, leaves the decoder nearly exact and ruins the encoder.
+    rules = 'weight_bits = 8\n[[rule]]\nmatch = "*[c0]oder.[qkvo]"\nweight_bits = 2'
+    decoder = ir.load(source / "decoder_model_merged.onnx")
+    next(node for node in decoder.graph.all_nodes() if node.op_type == "Softmax").name = "decoder.o"
+    ir.save(decoder, source / "decoder_model_merged.onnx")
+    (tmp_path / "plan.toml").write_text(rules)
+    (tmp_path / "text.txt").write_text("\n".join(sentences(24)), "utf-8")
+    line = f"quantize {source} --data {tmp_path}/text.txt --plan {tmp_path}/plan.toml -o {tmp_path}/small".split()
+    assert main([*line, "--json"]) == 0
+    together = json.loads(capsys.readouterr().out)
+    alone = together["files"][1]["errors"]["logits"]["kl_divergence"]
+    assert together["errors"]["logits"]["kl_divergence"] > 10 * alone
+    monkeypatch.setattr(whole, "compare_pair", lambda *_: Comparison(4, agreement=0.2))
+    assert main([*line, "--min-agreement", "0.3"]) == 1
+    assert "together" in capsys.readouterr().err
+
+
+def test_a_cache_that_slides_gets_its_window():
+    model = FORMS["genai"](TINY)
+    attention = next(node for node in model.graph if node.op_type == "GroupQueryAttention")
+    attention.attributes["local_window_size"] = ir.AttrInt64("local_window_size", 8)
+    growing = model.clone()
+    attention.attributes["sliding_window_cache"] = ir.AttrInt64("sliding_window_cache", 1)
+    exported = quantize.quantize_model(model, iter([IDS[:20], IDS[20:]]))
+    report = quantize.compare(model, exported, UNSEEN)
+    assert report.float_perplexity == pytest.approx(perplexity(logits_of(growing, UNSEEN), UNSEEN), rel=1e-4)
+    assert report.long_sequence.cached_kl_divergence < 1e-3
+
+
+def without_caches(model):
+    for past in [x for x in model.graph.inputs if x.name.startswith("past")]:
+        (concat,) = past.consumers()
+        concat.replace_input_with(0, None)
+        concat.outputs[0].replace_all_uses_with(concat.inputs[1])
+        model.graph.inputs.remove(past)
+    keep_outputs(model.graph, model.graph.outputs[:1])
+    return model
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_without_caches_only_a_causal_model_has_a_perplexity(is_causal):
+    model = without_caches(optimum_decoder(TINY))
+    if not is_causal:
+        masking = next(node for node in model.graph if node.op_type == "Softmax").inputs[0].producer()
+        masking.outputs[0].replace_all_uses_with(masking.inputs[2])
+    report = quantize.compare(model, quantize.quantize_model(model), UNSEEN[:, :16])
+    assert (report.errors["logits"].kind, report.perplexity is not None) == ("tokens", is_causal)
+
+
+def test_logits_are_found_behind_another_output():
+    model = optimum_decoder(TINY)
+    hidden = Builder(model.graph).output(
+        "hidden_states", next(n for n in model.graph if n.op_type == "Div").outputs[0]
+    )
+    model.graph.outputs.insert(0, model.graph.outputs.pop())
+    report = quantize.compare(model, quantize.quantize_model(model, IDS), UNSEEN[:, :16])
+    assert (report.errors[hidden.name].kind, report.agreement > 0.9, report.perplexity > 1) == (
+        "embedding",
+        True,
+        True,
+    )
+
+
+def test_ids_beyond_the_vocabulary_point_to_the_tokenizer():
+    with pytest.raises(quantize.QuantizeError, match="check that the tokenizer"):
+        quantize.quantize_model(optimum_decoder(TINY), IDS + 1000)

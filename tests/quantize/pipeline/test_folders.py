@@ -26,7 +26,8 @@ def contents(folder="."):
 
 
 def test_all_other_files_are_kept_but_the_float_weights(capsys):
-    Path("llama/templates").mkdir()
+    Path("elsewhere").mkdir()
+    Path("llama/templates").symlink_to("../elsewhere")
     for name in ("templates/chat.jinja", "model.safetensors", ".gitattributes"):
         Path("llama", name).write_text(name)
     before = contents("llama")
@@ -42,6 +43,7 @@ def test_all_other_files_are_kept_but_the_float_weights(capsys):
         len(written.pop("model.onnx")),
     )
     dropped = ("model.onnx", "model.onnx.data", "model.safetensors", ".gitattributes")
+    assert written.pop("templates/chat.jinja") == b"templates/chat.jinja"
     assert written == {name: content for name, content in before.items() if name not in dropped}
     assert contents("llama") == before
     assert summary["perplexity"] == pytest.approx(summary["float_perplexity"], rel=0.01)

@@ -87,7 +87,9 @@ def test_the_loss_and_its_gradient_follow_their_formulas(graph, loss):
 def test_training_gains_and_leaves_the_integers(form, sizes, options):
     model = FORMS[form](sizes)
     before = calibrated(model, **options)
-    trainer = quantize.Trainer(before, IDS, quantize.TrainOptions(12, batch_size=8, validation_data=UNSEEN))
+    trainer = quantize.Trainer(
+        before, IDS, quantize.TrainOptions(24, batch_size=8, learning_rate=0.003, validation_data=UNSEEN)
+    )
     *_, last = trainer
     after, wanted = trainer.to_model(best=False), logits_of(model, UNSEEN)
     errors = [divergence(wanted, logits_of(quantize.export(each), UNSEEN)) for each in (before, after)]
