@@ -59,13 +59,15 @@ def at_least_opset_13(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def onnxruntime_blocks(bits: int) -> Callable[[Path, Path], None]:
-    """MatMulNBits in blocks of 32, rounded to the nearest level, with 8-bit activations in its kernel."""
+    """MatMulNBits in blocks of 32, rounded to the nearest level. Zero points make its 4 bits better."""
 
     def write(folder: Path, output: Path) -> None:
         from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
         model = onnx.load(folder / "model.onnx")
-        quantizer = MatMulNBitsQuantizer(model, bits=bits, block_size=32, is_symmetric=True, accuracy_level=4)
+        quantizer = MatMulNBitsQuantizer(
+            model, bits=bits, block_size=32, is_symmetric=bits == 8, accuracy_level=4
+        )
         quantizer.process()
         onnx.save(quantizer.model.model, output)
 

@@ -27,6 +27,7 @@ from quantize.metrics.generation import can_generate, decoder_of, long_sequence
 from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.progress import QUIET, Progress
 from rewrites.loading import ModelSource
+from rewrites.mapped import release_pages
 
 logger = logging.getLogger("onnx_qat")
 
@@ -53,6 +54,7 @@ class Measurement:
             )
         if can_generate(self.samples):
             del original
+            release_pages()
             comparison.long_sequence = self._long_sequence(session)
         return comparison
 
