@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from quantize.exporting.fusion_barriers import keep_blocks_fused
 from quantize.exporting.integers import Pairs
 from quantize.graph.blocks import Blocks
 from quantize.graph.quantizer import Quantizer
@@ -36,6 +37,8 @@ def write_blocks(pairs: Pairs, quantizer: Quantizer, blocks: Blocks) -> None:
                 copies = (inner.Transpose(each, perm=[0, 1]) for each in operands)
                 own = inner.DequantizeLinear(*copies, axis=axis, block_size=blocks.size)
         product.replace_input_with(1, own)
+        if pairs.target.conventions.needs_fusion_barriers:
+            keep_blocks_fused(op, product)
     for node in filter(_swaps_axes, blocks.joined.consumers()):
         if node.graph is not None and not (node.outputs[0].uses() or node.outputs[0].is_graph_output()):
             node.graph.remove(node, safe=True)

@@ -61,6 +61,15 @@ def keep_integer(op: Builder, product: ir.Node) -> None:
             replace_uses(uses, op.Sum(y))
 
 
+def keep_blocks_fused(op: Builder, product: ir.Node) -> None:
+    """Put a barrier before a Relu or Clip. Otherwise onnxruntime dequantizes the whole weight in every run."""
+    y = product.outputs[0]
+    if is_op(only_reader(y), "Relu", "Clip"):
+        uses = tuple(y.uses())
+        with op.beside(product) as inner:
+            replace_uses(uses, inner.Sum(y))
+
+
 def _comes_from_bytes(x: ir.Value) -> bool:
     node = x.producer()
     return node is not None and is_op(node, "DequantizeLinear") and level_type(node) in BYTES

@@ -13,6 +13,7 @@ from typing import Annotated, TypeAlias
 import onnxruntime as ort
 
 from quantize.calibration.options import Standing
+from quantize.data.tokens import TokenInputs
 from quantize.diagnosis.examining import ExamineOptions
 from quantize.diagnosis.findings import Diagnosis
 from quantize.graph.files import finished, open_model
@@ -118,7 +119,7 @@ class Gate:
         if must_be_close and not faults:
             ungated = [name for name in far if not self._speaks_for(name, comparison)]
             faults = [_far_from_float(ungated, comparison)] if ungated else []
-        if (drift := _drift(comparison)) is not None:
+        if (drift := _drift(comparison, self._measurement.samples.signature.tokens)) is not None:
             if self._options.min_agreement != 0:
                 raise AccuracyError(
                     f"nothing was written: {drift}; leave out --activation-bits, or raise --sequence-length; "
@@ -203,13 +204,15 @@ class Gate:
         return f"{where}; {remedy}"
 
 
-def _drift(comparison: Comparison) -> str | None:
+def _drift(comparison: Comparison, tokens: TokenInputs | None) -> str | None:
     """Describe how a decoder fails on a long sequence or through its cache, if it does so there alone."""
     long, error = comparison.long_sequence, next(iter(comparison.errors.values()), None)
     if long is None or error is None or error.kl_divergence is None:
         return None
     worst = max(long.kl_divergence, long.cached_kl_divergence)
-    if worst <= max(_DRIFT_FACTOR * error.kl_divergence, _LEAST_DRIFT):
+    # After an encoder, the joined samples do not follow from its states, and so are harder in themselves.
+    usual = long.kl_divergence if tokens and tokens.follows_encoder else error.kl_divergence
+    if worst <= max(_DRIFT_FACTOR * usual, _LEAST_DRIFT):
         return None
     where = "through the cache" if worst > long.kl_divergence else "in one run"
     return (

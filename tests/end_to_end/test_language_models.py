@@ -332,3 +332,10 @@ def test_logits_are_found_behind_another_output():
 def test_ids_beyond_the_vocabulary_point_to_the_tokenizer():
     with pytest.raises(quantize.QuantizeError, match="check that the tokenizer"):
         quantize.quantize_model(optimum_decoder(TINY), IDS + 1000)
+
+
+def test_blocks_before_a_relu_get_their_kernel(tmp_path):
+    graph = "g (float[n, s, 32] x) => (float[n, s, 32] y) { a = MatMul(x, w) b = Relu(a) y = MatMul(b, v) }"
+    rng = np.random.default_rng(0)
+    model = parse(graph, w=rng.standard_normal((32, 32)), v=rng.standard_normal((32, 32)))
+    assert kernels_of(quantize.quantize_model(model, **FOUR_BITS), tmp_path).count("MatMulNBits") == 2
