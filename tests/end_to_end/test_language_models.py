@@ -156,6 +156,7 @@ def test_compare_gives_the_figures_of_a_language_model():
     assert report.as_json()["token_latency"]["ratio"] > 0
 
 
+@pytest.mark.full
 def test_an_export_that_fails_only_on_longer_sequences_is_refused():
     """Its activations grow with the position, and so leave the static ranges."""
     model = optimum_decoder(TINY)
@@ -176,6 +177,7 @@ def test_sizes_that_share_a_name_by_mistake_stay_apart():
     assert distance(model, quantize.quantize_model(model, IDS), chunk=7) < 1e-3
 
 
+@pytest.mark.full
 def test_calibrated_weights_lie_on_disk(monkeypatch):
     model = optimum_decoder(TINY)
     in_memory = quantize.quantize_model(model, IDS, **FOUR_BITS)
@@ -226,6 +228,7 @@ def test_an_encoder_decoder_is_calibrated_once_and_works_in_each_form(options, t
     assert (kernels.count("MatMulNBits"), kernels.count("DequantizeLinear")) == (9 + 7, 0)
 
 
+@pytest.mark.full
 def test_a_merged_decoder_alone_is_corrected(tmp_path):
     source = write_folder(tmp_path / "t5", "encoder-decoder", TINY)
     (source / "decoder_model.onnx").unlink()
@@ -262,6 +265,7 @@ def test_onnxruntime_genai_generates_from_the_folder(tmp_path):
     assert (logits.max(axis=1) - logits[np.arange(8), ids[0, -8:]]).max() < 0.5
 
 
+@pytest.mark.full
 def test_a_gate_holds_for_encoder_and_decoder_together(tmp_path, capsys, monkeypatch):
     source = write_folder(tmp_path / "t5", "encoder-decoder", TINY)
     for name in ("decoder_model.onnx", "decoder_with_past_model.onnx"):
@@ -315,6 +319,7 @@ def test_without_caches_only_a_causal_model_has_a_perplexity(is_causal):
     assert (report.errors["logits"].kind, report.perplexity is not None) == ("tokens", is_causal)
 
 
+@pytest.mark.full
 def test_logits_are_found_behind_another_output():
     model = optimum_decoder(TINY)
     hidden = Builder(model.graph).output(

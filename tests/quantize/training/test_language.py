@@ -110,6 +110,7 @@ def test_micro_batches_and_a_checkpoint_change_nothing(graph, tmp_path):
     assert losses == pytest.approx(whole, rel=1e-3)
 
 
+@pytest.mark.full
 def test_cross_entropy_without_labels_learns_the_next_token(graph):
     ids = np.tile(np.arange(4, 20), (20, 1)) + np.arange(20)[:, None]
     trained = quantize.train(
@@ -127,12 +128,14 @@ def test_the_default_batch_holds_512_tokens(graph):
     assert quantize.TrainOptions(1).batch_size_for(open_samples(IDS, signature_for(graph.graph))) == 32
 
 
+@pytest.mark.full
 def test_a_prepared_graph_is_calibrated_before_it_trains(graph):
     prepared = quantize.create_training_graph(optimum_decoder(TINY), weight_bits=4, block_size=32)
     trained = quantize.train(prepared, IDS[:24], 1, learning_rate=0)
     np.testing.assert_equal(integers(trained), integers(graph))
 
 
+@pytest.mark.full
 def test_a_checkpoint_with_batches_of_64_resumes_without_the_flag(graph, tmp_path):
     path = tmp_path / "run.ckpt"
     first = quantize.Trainer(graph, IDS, quantize.TrainOptions(2, batch_size=64, checkpoint=path))
