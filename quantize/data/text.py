@@ -43,6 +43,10 @@ def _open_tokenizer(options: DataOptions) -> "Tokenizer":
         from tokenizers import Tokenizer
     except ImportError:
         raise QuantizeError("text needs the package tokenizers; pip install 'onnx-qat[text]'") from None
+    if not hasattr(Tokenizer, "encode"):
+        raise QuantizeError(
+            "text needs the package tokenizers before version 1; pip install 'onnx-qat[text]'"
+        )
     path = options.beside_model(_FILE) if options.tokenizer is None else Path(options.tokenizer)
     if path is None:
         raise QuantizeError(f"text needs a tokenizer, and no {_FILE} lies beside the model; pass --tokenizer")

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.data import Samples
+from quantize.graph.merged import first_step_of
 from quantize.graph.quantizer import quantizers_in
 from quantize.graph.record import TRAINABLE_VARIABLES, Record, editing_record
 from quantize.graph.roles import Roles
@@ -101,7 +102,7 @@ class Run:
             every = settings.validate_every or math.ceil(settings.steps / _VALIDATIONS_OF_SCALES)
             settings = replace(settings, validate_every=every)
         else:
-            trained, rates = model, self._rates(options, frozen, saved)
+            trained, rates = first_step_of(model), self._rates(options, frozen, saved)
         if options.loss_graph is not None:
             self._objective = CustomObjective(model, samples, options, backend)
         elif self._trains_scales or _has_token_loss(model, saved):

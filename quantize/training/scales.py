@@ -24,16 +24,19 @@ from rewrites.values import Array, array_of, name_of, rank_of
 
 # A scale changes by a share of itself, which is at most this over the grid's number of steps.
 _RATE = 0.006
+# Up to this many weights, training them all takes little memory.
+MOST_WEIGHTS_TO_TRAIN = 1 << 24
 _GAIN = "/scale_gain"
 
 
 def trains_scales(model: ir.Model, saved_variables: Collection[str] | None) -> bool:
-    """Whether it is a language model with calibrated weights and no static activations. A run resumes as it began."""
+    """Whether it is a large, calibrated language model without static activations. A run resumes as it began."""
     if saved_variables is not None:
         return any(name.endswith(_GAIN) for name in saved_variables)
     quantizers = [q for q in quantizers_in(model.graph) if not q.is_fixed]
     is_plain = all(map(_can_freeze, quantizers)) and not has_training_only_parts(model.graph)
-    return is_plain and Roles.of(model.graph).predicts_tokens
+    is_large = is_plain and sum(array_of(q.source).size for q in quantizers) > MOST_WEIGHTS_TO_TRAIN
+    return is_large and Roles.of(model.graph).predicts_tokens
 
 
 def _can_freeze(q: Quantizer) -> bool:

@@ -11,6 +11,7 @@ from quantize.graph.quantizer import quantizers_in
 from quantize.graph.roles import Roles
 from quantize.graph.signatures import signature_for
 from quantize.runtime.cpu.backend import CpuBackend
+from quantize.training import scales
 from quantize.training.token_objective import TokenObjective
 from rewrites.autodiff import GradientBuilder
 from rewrites.editing import keep_outputs
@@ -33,6 +34,11 @@ IDS, UNSEEN = token_ids(80), token_ids(8, seed=1)
 def calibrated(model, **options):
     options = options or {"weight_bits": 4, "block_size": 32}
     return quantize.calibrate(quantize.create_training_graph(model, **options), IDS[:24])
+
+
+@pytest.fixture(autouse=True)
+def as_if_large(monkeypatch):
+    monkeypatch.setattr(scales, "MOST_WEIGHTS_TO_TRAIN", 0)
 
 
 @pytest.fixture(scope="module")
@@ -142,3 +148,15 @@ def test_a_checkpoint_with_batches_of_64_resumes_without_the_flag(graph, tmp_pat
     first.step()
     resumed = quantize.Trainer(graph, IDS, quantize.TrainOptions(2, checkpoint=path))
     assert resumed.step().loss == first.step().loss
+
+
+def test_a_small_model_trains_all_its_weights(graph, monkeypatch):
+    monkeypatch.undo()
+    trainer = quantize.Trainer(graph, IDS, quantize.TrainOptions(4, batch_size=8, validation_data=UNSEEN))
+    *_, last = trainer
+    trained, wanted = trainer.to_model(best=False), logits_of(optimum_decoder(TINY), UNSEEN)
+    error = divergence(wanted, logits_of(quantize.export(trained), UNSEEN))
+    assert error == pytest.approx(last.validation_loss, rel=0.1)
+    assert any(
+        (levels != integers(graph)[name]).any() for name, levels in list(integers(trained).items())[:2]
+    )
