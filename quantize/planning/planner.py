@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from quantize.graph import dataflow
 from quantize.graph.positions import position_encodings
+from quantize.graph.roles import Roles
 from quantize.operators.grid import FLOAT8, Grid
 from quantize.planning.language import leaves_activations_open
 from quantize.planning.plan import Placement, Plan, is_fake_quantizer, is_quantized_already
@@ -36,6 +37,9 @@ class Planner:
         self.position_encodings = position_encodings(plan.graph)
         self.only_weights = plan.options.block_size is not None or leaves_activations_open(
             plan.graph, target, plan.options
+        )
+        self._has_tables_in_blocks = (
+            self.conventions.computes_on_levels and Roles.of(plan.graph).predicts_tokens
         )
         # These tensors are quantized for all their readers.
         self.quantized: dict[ir.Value, Placement] = {}
@@ -129,7 +133,7 @@ class Planner:
         return _read_by(placement, weight.reader, weight.reader_input)
 
     def _reads_blocks(self, layer: ir.Node, weight: Weight) -> bool:
-        if self.conventions.computes_on_levels:
+        if self._has_tables_in_blocks:
             return is_op(layer, "Gather", "Gemm", "MatMul")
         return is_op(layer, "Gemm", "MatMul") and weight.reader is layer
 
