@@ -237,6 +237,10 @@ def test_a_merged_decoder_alone_is_corrected(tmp_path):
     for calibrator in ("auto", "minmax"):
         options = {"sequence_length": 16, "calibrator": calibrator, **FOUR_BITS}
         quantize.quantize_model(source, sentences(12), output=tmp_path / calibrator, **options)
+        # The encoder's error is no part of this.
+        (tmp_path / calibrator / "encoder_model.onnx").write_bytes(
+            (source / "encoder_model.onnx").read_bytes()
+        )
         errors.append(
             divergence(*(translate(each, ["model_merged"], *ids) for each in (source, tmp_path / calibrator)))
         )
