@@ -10,16 +10,16 @@ import quantize
 from benchmarks.turns import serve
 from quantize.data import DataOptions, open_samples
 from quantize.data.signature import signature_of
-from quantize.optim.learning_rates import choose_learning_rates
+from quantize.optim.learning_rates import learning_rates, measure_rates
 from quantize.optim.step import Step
 from quantize.runtime.cpu.backend import CpuBackend
 from quantize.training.objective import BuiltInObjective
 from quantize.training.options import TrainOptions
+from quantize.training.variables import trainable_copy
 from rewrites.values import Array, required_inputs
 
 # Two batches take turns, so that no step finds its inputs in the cache.
 BATCHES = 2
-RELATIVE_ERROR = 0.02
 
 
 def read_inputs(arrays: Mapping[str, Array], count: int) -> dict[str, Array]:
@@ -35,11 +35,13 @@ def open_step(graph: Path, data: Path, batch_size: int, threads: int) -> Callabl
     options = TrainOptions(steps=100_000, batch_size=batch_size, loss="distill")
     probes = list(samples.batches(range(len(samples)), batch_size))
     objective = BuiltInObjective(model, samples, probes, options, backend)
-    rates = choose_learning_rates(model.graph, RELATIVE_ERROR, None)
+    singles = list(samples.batches(range(BATCHES), 1))
+    copy = trainable_copy(model, (), singles, backend)
+    measured = measure_rates(copy.model, objective, copy.units, singles, batch_size, backend)
     step = Step(
-        model,
+        copy.model,
         objective,
-        rates,
+        learning_rates(copy.units, measured, None),
         options.fit_settings(options.batch_size_for(samples)),
         backend,
         probes[0],

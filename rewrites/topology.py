@@ -1,6 +1,6 @@
 """Which nodes read which values. Nothing here recurses along the graph, so its depth has no limit."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 import networkx as nx
 import onnx_ir as ir
@@ -26,15 +26,17 @@ def reads(node: ir.Node) -> list[ir.Value | None]:
     return [*node.inputs, *captured_by(node)]
 
 
-def nodes_behind(values: Iterable[ir.Value]) -> set[ir.Node]:
-    """The nodes that must run to compute these values."""
+def nodes_behind(values: Iterable[ir.Value], stop_at: Container[ir.Value] = ()) -> set[ir.Node]:
+    """The nodes that must run to compute these values, if those in `stop_at` are known."""
     found: set[ir.Node] = set()
-    pending = [value.producer() for value in values]
+    pending = [value.producer() for value in values if value not in stop_at]
     while pending:
         node = pending.pop()
         if node is not None and node not in found:
             found.add(node)
-            pending += [value.producer() for value in reads(node) if value is not None]
+            pending += [
+                value.producer() for value in reads(node) if value is not None and value not in stop_at
+            ]
     return found
 
 

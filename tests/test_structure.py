@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 # docs/architecture.md says what each is for.
 LAYERS = [
     *("native", "operators", "data", "runtime", "graph", "metrics", "targets", "planning", "optim"),
-    *("calibration", "training", "exporting", "diagnosis", "pipeline", "report"),
+    *("calibration", "training", "reconstruction", "exporting", "diagnosis", "pipeline", "report"),
     *("quant_ops", "raw_ops", "api", "cli", "__main__"),
 ]
 

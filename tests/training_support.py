@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import quantize
-from tests.support import normal, parse
+from tests.support import normal, parse, run_plain
 
 
 def two_layers(ending="y = Identity (z)", output="float[N, 6] y", seed=0):
@@ -18,6 +18,21 @@ def two_layers(ending="y = Identity (z)", output="float[N, 6] y", seed=0):
         b=normal(1, 24, scale=0.1),
         v=normal(2, 24, 6, scale=0.4),
         c=normal(3, 6, scale=0.1),
+    )
+
+
+def residual_layers(width=32):
+    """For `vectors`. It has three blocks to reconstruct."""
+    return parse(
+        """g (float[N, 12] x) => (float[N, 6] y) {
+            a = Gemm (x, w0, b) r = Relu (a) d = MatMul (r, w1) e = Relu (d) f = MatMul (e, w2) g = Add (r, f)
+            h = MatMul (g, w3) i = Relu (h) j = MatMul (i, w4) k = Add (g, j) y = Gemm (k, w5, c)
+        }""",
+        w0=normal(0, 12, width, scale=0.3),
+        **{f"w{index}": normal(index, width, width, scale=0.2) for index in range(1, 5)},
+        w5=normal(5, width, 6, scale=0.3),
+        b=normal(6, width, scale=0.1),
+        c=normal(7, 6, scale=0.1),
     )
 
 
@@ -75,3 +90,10 @@ def logged(path):
     """The log without its times."""
     lines = map(json.loads, Path(path).read_text(encoding="utf-8").splitlines())
     return [(line["step"], line["loss"], line["validation_loss"]) for line in lines]
+
+
+def divergence_of(model, exported, data):
+    """The mean KL divergence of the predictions."""
+    wanted, got = (run_plain(each, data)[-1].astype(np.float64) for each in (model, exported))
+    wanted, got = (z - np.logaddexp.reduce(z, axis=1, keepdims=True) for z in (wanted, got))
+    return float((np.exp(wanted) * (wanted - got)).sum(axis=1).mean())

@@ -34,6 +34,7 @@ def calibrate(
     *,
     calibrator: Calibrator = "auto",
     reconstruct: bool = False,
+    reconstruct_steps: int | None = None,
     average_bits: float | None = None,
     calibration_samples: int = DEFAULT_SAMPLE_LIMIT,
     seed: int = 0,
@@ -54,7 +55,10 @@ def calibrate(
         data: A path, a mapping of input name to array, or an iterable of batches; see docs/data.md.
         calibrator: How activations get their ranges. "auto" searches them, and also corrects the weights and
             biases. "minmax", "ema", "percentile", "mse" and "entropy" only set ranges.
-        reconstruct: Also refit each layer to the float model's outputs. It takes minutes, and helps below 7 bits.
+        reconstruct: Also refit each layer to the float model's outputs, and below 7 bits learn the rounding block
+            by block. It takes many minutes.
+        reconstruct_steps: The steps for each block, which implies `reconstruct`. 0 learns nothing. By default
+            they suit the model's size.
         average_bits: From 4 to 8: give 4 bits to the least sensitive weights until this is their average.
         calibration_samples: Use at most this many samples, drawn at random.
         seed: Decides that draw.
@@ -110,7 +114,7 @@ def train(
     sequence_length: int | None = None,
     communicator: "Communicator | None" = None,
 ) -> ir.Model:
-    """A copy of a training graph in the best state that training reached on held-out samples.
+    """A copy of a training graph in its best state, if that beats the given one on held-out samples beyond chance.
 
     A graph that has seen no data is calibrated first. The outcome goes to the logger "onnx_qat".
 
@@ -124,7 +128,7 @@ def train(
         loss: "distill" follows the float model, "cross-entropy" the labels. The default is "both" if the
             data has labels, and else "distill". For a QDQ model with labels and no teacher it is "cross-entropy".
         optimizer: "adam", or "sgd" with momentum.
-        learning_rate: One learning rate for all parameters. By default each channel gets its own.
+        learning_rate: One learning rate for all parameters. By default the rates are measured on the model.
         schedule: "cosine", after a short warm-up, or "constant".
         label_output: The output that the labels belong to, if not the first.
         micro_batch_size: Run at most this many samples at once, and add up their gradients. It saves memory.
@@ -132,7 +136,7 @@ def train(
         freeze: Patterns for the nodes and parameters that training leaves as they are.
         teacher: A float model with the same inputs and outputs, to follow instead of the graph's float weights.
         loss_graph: An ONNX model that computes the loss, in place of `loss`; see docs/training.md.
-        validation_data: Samples to pick the best state on. By default a tenth of `data` is held out.
+        validation_data: Samples to pick the best state on. By default a fifth of `data` is held out.
         validate_every: Steps between validations. By default there are 2 to 10 in all.
         patience: Stop after this many validations in a row that found no better state.
         checkpoint: A file that keeps the run's state. The same call again goes on from it.
@@ -194,6 +198,7 @@ def quantize_model(
     plan: str | os.PathLike[str] | None = None,
     calibrator: Calibrator = "auto",
     reconstruct: bool = False,
+    reconstruct_steps: int | None = None,
     average_bits: float | None = None,
     calibration_samples: int = DEFAULT_SAMPLE_LIMIT,
     min_agreement: float | None = None,

@@ -12,7 +12,7 @@ from quantize.pipeline.job import Job
 from quantize.runtime.mpi import Communicator, ranks_of
 from quantize.training.history import remember_training
 from quantize.training.options import StepResult, TrainOptions
-from quantize.training.run import write_state
+from quantize.training.variables import write_state
 from rewrites.errors import QuantizeError
 from rewrites.loading import ModelSource
 

@@ -39,6 +39,9 @@ _ROWS_AT_ONCE = 1024
 # GPTQ compensates errors only within runs of this many inputs, which bounds time and memory.
 _WIDEST_RUN, _WIDEST_RUN_TO_RECONSTRUCT = 1152, 5120
 
+# A batch of a layer's inputs in the float and in the quantized model, and which of its tokens are real.
+_Inputs = tuple[Array, Array, Array | None]
+
 
 @dataclass(frozen=True)
 class Method:
@@ -76,19 +79,38 @@ def correct_layers(
         for layer in layers:
             ends = (sweep.arrays(x[layer.node.name]) for sweep, x in zip((one, other), inputs, strict=True))
             pairs = zip(*ends, masks, strict=True) if masks else ()
-            rng = np.random.default_rng([source.seed, ranks.rank])
-            moments = _gather(layer, pairs, batch_count, method, rng)
-            moments.merge(ranks)
-            if moments.count >= _FEWEST_ROWS:
-                for parameter, array in _shared_corrections(layer, moments, method, ranks):
-                    if parameter not in layer.weight.range_variables:
-                        record.keep_original(op, parameter)
-                    assign(parameter, kept := spill.keep(array))
-                    assign(quantized.graph.initializers[name_of(parameter)], kept)
+            corrections = corrections_of(layer, pairs, batch_count, method, source)
+            for parameter, array in corrections:
+                if parameter not in layer.weight.range_variables:
+                    record.keep_original(op, parameter)
+                assign(parameter, kept := spill.keep(array))
+                assign(quantized.graph.initializers[name_of(parameter)], kept)
+            if corrections:
                 done.append(layer)
             release_pages()
             source.progress.advance(1)
     return done
+
+
+def corrections_of(
+    layer: CorrectableLayer, batches: Iterable[_Inputs], count: int, method: Method, source: Source
+) -> list[tuple[ir.Value, Array]]:
+    """Return the layer's new variables, or none for too few rows. `count` is the number of batches on all ranks."""
+    ranks = source.ranks
+    moments = _gather(layer, batches, count, method, np.random.default_rng([source.seed, ranks.rank]))
+    moments.merge(ranks)
+    return _shared_corrections(layer, moments, method, ranks) if moments.count >= _FEWEST_ROWS else []
+
+
+def rows_wanted(layer: CorrectableLayer, method: Method) -> int:
+    return max(method.rows, _ROWS_PER_INPUT * _run_length(layer, method))
+
+
+def _run_length(layer: CorrectableLayer, method: Method) -> int:
+    width = math.prod(layer.layout.shape[2:])
+    return math.ceil(
+        width / math.ceil(width / (_WIDEST_RUN_TO_RECONSTRUCT if method.rounds_all else _WIDEST_RUN))
+    )
 
 
 def changes_rounding(layer: CorrectableLayer, rounds_all: bool) -> bool:
@@ -101,7 +123,7 @@ def changes_rounding(layer: CorrectableLayer, rounds_all: bool) -> bool:
 
 def _gather(
     layer: CorrectableLayer,
-    batches: Iterable[tuple[Array, Array, Array | None]],
+    batches: Iterable[_Inputs],
     count: int,
     method: Method,
     rng: np.random.Generator,
@@ -109,9 +131,7 @@ def _gather(
     """Accumulate the moments of this rank's batches. `count` is the number of batches on all ranks."""
     matrices = layer.matrices()
     groups, outputs, width = *matrices.shape[:2], math.prod(matrices.shape[2:])
-    length = math.ceil(
-        width / math.ceil(width / (_WIDEST_RUN_TO_RECONSTRUCT if method.rounds_all else _WIDEST_RUN))
-    )
+    length = _run_length(layer, method)
     runs = [slice(start, start + length) for start in range(0, width, length)]
     rounds = changes_rounding(layer, method.rounds_all)
     # At a high bit width the error is so small that a refit mostly overfits the samples. It would spoil a
@@ -120,7 +140,7 @@ def _gather(
     moments = Moments(
         matrices.reshape(groups, outputs, width), runs if rounds else [], refits, method.rescales
     )
-    quota = math.ceil(max(method.rows, _ROWS_PER_INPUT * length) / count)
+    quota = math.ceil(rows_wanted(layer, method) / count)
     waiting: list[list[Array]] = []
 
     def add_waiting() -> None:

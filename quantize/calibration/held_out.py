@@ -9,12 +9,16 @@ from quantize.metrics.simulation import simulated_errors
 
 # One sample in this many is held out. A gate gets more, since it can only be as sure as they make it.
 _SHARE, _SHARE_FOR_A_GATE = 5, 2
-_FEWEST_HELD_OUT, _MOST_HELD_OUT = 4, 512
+FEWEST_HELD_OUT, MOST_HELD_OUT = 4, 512
+# A longer run can afford more of them, and they prove a smaller gain.
+_TRAINED_PER_HELD_OUT, _MOST_FOR_A_LONG_RUN = 10, 4096
 
 
-def held_out_count(count: int, for_a_gate: bool) -> int:
-    held = min(count // (_SHARE_FOR_A_GATE if for_a_gate else _SHARE), _MOST_HELD_OUT)
-    return held if held >= _FEWEST_HELD_OUT else 0
+def held_out_count(count: int, for_a_gate: bool, trained: int = 0) -> int:
+    """`trained` is the number of samples that all steps of training take together."""
+    most = min(max(MOST_HELD_OUT, trained // _TRAINED_PER_HELD_OUT), _MOST_FOR_A_LONG_RUN)
+    held = min(count // (_SHARE_FOR_A_GATE if for_a_gate else _SHARE), most)
+    return held if held >= FEWEST_HELD_OUT else 0
 
 
 def hold_out(count: int, held: int, seed: int) -> list[int]:

@@ -31,19 +31,37 @@ class Standing(IntEnum):
 class CalibrateOptions:
     """The options of calibration. `quantize.calibrate` documents each of them."""
 
-    calibrator: Annotated[Calibrator, _flag("only 'auto' also corrects the weights")] = "auto"
-    reconstruct: Annotated[bool, _flag("fit each layer anew; slower, and best below 7 bits")] = False
+    calibrator: Annotated[Calibrator, _flag("without steps, only 'auto' corrects the weights")] = "auto"
+    reconstruct: Annotated[bool, _flag("learn the rounding block by block; slow, for under 7 bits")] = False
     average_bits: Annotated[float | None, _flag("mix 4-bit and 8-bit weights to this average")] = None
     calibration_samples: Annotated[int, _flag("at most")] = DEFAULT_SAMPLE_LIMIT
     seed: Annotated[int, Flag("data", "decides every random choice")] = 0
+    reconstruct_steps: Annotated[
+        int | None, _flag("for each block; implies --reconstruct (by the model's size)")
+    ] = None
 
     def __post_init__(self) -> None:
+        if self.reconstruct_steps is not None:
+            check_count("the number of steps for each block", self.reconstruct_steps, 0)
+            object.__setattr__(self, "reconstruct", True)
         check_choice("the calibrator", self.calibrator, get_args(Calibrator))
         check_count("the number of calibration samples", self.calibration_samples, 1)
         check_count("the seed", self.seed, 0)
         bits = self.average_bits
         if bits is not None and not (isinstance(bits, int | float) and 4 <= bits <= 8):
             raise QuantizeError(f"the average number of bits is {bits!r}; pass a number from 4 to 8")
+
+
+@dataclass(frozen=True)
+class ReconstructionReport:
+    steps_per_block: int
+    blocks: int
+    # The blocks that kept what they learned.
+    improved_blocks: int
+    # The outputs' mean error on held-out samples, in tolerances: after the closed form, and after learning.
+    error_before: float
+    error_after: float
+    is_kept: bool
 
 
 @dataclass
@@ -60,3 +78,5 @@ class CalibrationReport:
     compensated: list[str] = field(default_factory=list)
     # For each layer whose precision calibration was free to choose, that choice.
     precision: dict[str, Precision] = field(default_factory=dict)
+    # None unless blocks were learned.
+    reconstruction: ReconstructionReport | None = None

@@ -29,7 +29,7 @@ from quantize.metrics.fidelity import worst_excess
 from quantize.targets.registry import target_of
 from rewrites.editing import prune
 from rewrites.errors import QuantizeError
-from rewrites.values import name_of
+from rewrites.values import Array, name_of
 
 logger = logging.getLogger("onnx_qat")
 
@@ -51,16 +51,23 @@ def calibrate_in_place(
     held_out: Source,
     accepts: Acceptance | None = None,
     lessons: Lessons | None = None,
-) -> CalibrationReport:
-    """Set every range that is observed, learned or unset, from the float model."""
+    steps_follow: bool = False,
+) -> tuple[CalibrationReport, dict[str, Array]]:
+    """Set every range that is observed, learned or unset, from the float model.
+
+    Beside the report, it returns the float parameters of the corrected layers from just before their correction.
+    """
     graph, record = model.graph, Record.of(model.graph)
     activations, weights = _adjustable(graph, record)
-    corrects = _is_correctable(graph, record, options) and options.calibrator == "auto"
+    is_auto = options.calibrator == "auto"
+    # Training changes the weights anyway, and would take thousands of steps to get where the corrections do.
+    is_wanted = is_auto or ((steps_follow or options.reconstruct) and not is_for_language(model))
+    corrects = _is_correctable(graph, record, options) and is_wanted
     if corrects and is_for_language(model):
         report = calibrate_language(model, options, source, {} if lessons is None else lessons)
         _stop_observing(graph, [quantizer for quantizer in weights if not quantizer.is_fixed])
-        return report
-    if options.calibrator == "auto" and activations:
+        return report, {}
+    if is_auto and activations:
         source = without_outliers(model, source)
     report = CalibrationReport(len(source.indices))
 
@@ -77,10 +84,10 @@ def calibrate_in_place(
     _stop_observing(graph, set_activation_ranges(model, activations, options.calibrator, source))
 
     held_out = held_out.at_most(_SAMPLES_TO_MEASURE)
-    chooser = PrecisionChooser(model, source, held_out) if corrects else None
+    chooser = PrecisionChooser(model, source, held_out) if corrects and is_auto else None
     if chooser is None or not chooser.has_options:
-        report.compensated = _calibrate_weights(model, options, source, corrects)
-        return report
+        report.compensated, uncorrected = _calibrate_weights(model, options, source, corrects)
+        return report, uncorrected
     best = _best_attempt(model, options, chooser, (source, held_out), accepts)
     model.graph, report.compensated = best.model.graph, best.compensated
     report.precision = best.choice.precisions(chooser.structure)
@@ -90,7 +97,7 @@ def calibrate_in_place(
         if best.choice.form_of(each[0]) == "16-bit"
     )
     report.widened = [name_of(quantizer.x) for _, quantizer in wide]
-    return report
+    return report, best.uncorrected
 
 
 def calibrate_without_data(model: ir.Model) -> CalibrationReport:
@@ -108,6 +115,7 @@ class _Attempt:
     model: ir.Model
     choice: Choice
     compensated: list[str]
+    uncorrected: dict[str, Array]
 
 
 def _best_attempt(
@@ -165,13 +173,14 @@ def _finish(
     )
     # Observing would widen these ranges to where the function after them is flat.
     _stop_observing(model.graph, [quantizer for quantizer, form in quantizers if form == "rescaled"])
-    return _Attempt(model, choice, _calibrate_weights(model, options, source, corrects=True))
+    return _Attempt(model, choice, *_calibrate_weights(model, options, source, corrects=True))
 
 
 def _calibrate_weights(
     model: ir.Model, options: CalibrateOptions, source: Source, corrects: bool
-) -> list[str]:
-    """Set the weights' ranges, then correct their layers. Return the names of those that were corrected."""
+) -> tuple[list[str], dict[str, Array]]:
+    """Set the weights' ranges, then correct their layers. Return the names of those, and their earlier parameters."""
+    earlier = {value: value.const_value for value in model.graph.initializers.values()}
     weights, layers = _adjustable(model.graph, Record.of(model.graph))[1], []
     searched = set_weight_ranges(model, weights, options.calibrator)
     if corrects or options.reconstruct:
@@ -180,7 +189,11 @@ def _calibrate_weights(
         layers = correct_layers(model, layers, Method(rounds_all=options.reconstruct), source.at_most(limit))
         searched += [layer.weight for layer in layers if changes_rounding(layer, options.reconstruct)]
     _stop_observing(model.graph, searched)
-    return [layer.node.name or "" for layer in layers]
+    parameters = [value for layer in layers for value in (layer.parameter, layer.bias) if value is not None]
+    uncorrected = {
+        name_of(value): tensor.numpy() for value in parameters if (tensor := earlier[value]) is not None
+    }
+    return [layer.node.name or "" for layer in layers], uncorrected
 
 
 def _is_learned(quantizer: Quantizer, learned: set[str]) -> bool:

@@ -5,10 +5,12 @@ forward pass.
 """
 
 import contextlib
+import copy
 import itertools
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import onnx_ir as ir
@@ -16,7 +18,7 @@ import onnx_ir as ir
 from quantize.calibration.source import Source
 from quantize.data.conversion import stored_type
 from rewrites.errors import QuantizeError
-from rewrites.topology import reads
+from rewrites.topology import nodes_behind, reads
 from rewrites.values import Array, name_of
 
 
@@ -26,13 +28,14 @@ class Sweep:
         self._paths = (folder / f"{number}.npy" for number in itertools.count())
         self._position = {node: index for index, node in enumerate(model.graph)}
         self._stored: dict[ir.Value, Path] = {}
+        # These files belong to the sweep that this one branched from.
+        self._borrowed: set[Path] = set()
         # This maps each value to its readers that have yet to run.
         self._awaited: dict[ir.Value | None, set[ir.Node]] = {}
         for node in model.graph:
             for value in reads(node):
                 self._awaited.setdefault(value, set()).add(node)
-        fed = source.samples.signature.names
-        inputs = [x for x in model.graph.inputs if x.name in fed or not x.is_initializer()]
+        inputs = fed_inputs(model, source)
         # A decoder's caches are many, and mostly made of nothing, so they come from the samples each time.
         tokens = source.samples.signature.tokens
         self._source, self._caches = source, {x for x in inputs if tokens and x.name in tokens.caches}
@@ -47,7 +50,8 @@ class Sweep:
 
     def _read(self, value: ir.Value) -> Iterator[Array]:
         if value in self._caches:
-            yield from (batch.inputs[name_of(value)] for batch in self._source.batches())
+            batches = itertools.islice(self._source.batches(), self._batches)
+            yield from (batch.inputs[name_of(value)] for batch in batches)
             return
         with self._stored[value].open("rb") as file:
             for _ in range(self._batches):
@@ -67,21 +71,16 @@ class Sweep:
         return count
 
     def _advance_to(self, target: ir.Value) -> None:
-        nodes = self._segment_behind(target)
+        nodes = sorted(nodes_behind([target], stop_at=self._stored), key=self._position.__getitem__)
         operands = dict.fromkeys(value for node in nodes for value in reads(node) if value is not None)
         inputs = [value for value in operands if value in self._stored or value in self._caches]
         # Only tensors can be stored, so a node that makes a sequence runs again in each segment that needs it.
-        for node in filter(_makes_tensors, nodes):
+        for node in filter(makes_tensors, nodes):
             for value in reads(node):
                 self._awaited[value].discard(node)
-        made = [value for node in nodes if _makes_tensors(node) for value in node.outputs]
+        made = [value for node in nodes if makes_tensors(node) for value in node.outputs]
         outputs = [v for v in made if v not in self._stored and (v is target or self._awaited.get(v))]
-        weights = [value for value in operands if value.is_initializer() and value not in self._stored]
-        imports = dict(self._model.opset_imports)
-        view = ir.GraphView(
-            inputs, outputs, nodes=nodes, initializers=weights, opset_imports=imports, name="segment"
-        )
-        program = self._backend.open(ir.Model(view.clone(), ir_version=self._model.ir_version))
+        program = self._backend.open(segment_model(self._model, nodes, inputs, outputs))
         names, rows = (
             list(map(name_of, inputs)),
             zip(range(self._batches), *map(self._read, inputs), strict=True),
@@ -89,17 +88,44 @@ class Sweep:
         self._store(outputs, (program.run(dict(zip(names, row[1:], strict=True))) for row in rows))
         for value in inputs:
             if value in self._stored and not self._awaited[value]:
-                self._stored.pop(value).unlink()
+                self._forget(value)
 
-    def _segment_behind(self, target: ir.Value) -> list[ir.Node]:
-        found: set[ir.Node] = set()
-        pending = [target]
-        while pending:
-            value = pending.pop()
-            if value not in self._stored and (node := value.producer()) is not None and node not in found:
-                found.add(node)
-                pending += [each for each in reads(node) if each is not None]
-        return sorted(found, key=self._position.__getitem__)
+    def _forget(self, value: ir.Value) -> None:
+        if (path := self._stored.pop(value)) not in self._borrowed:
+            path.unlink()
+
+    @contextlib.contextmanager
+    def branch(self, batches: int) -> Iterator[Self]:
+        """Yield a sweep that goes on from here with the first batches. This one stays where it is."""
+        other = copy.copy(self)
+        other._stored, other._borrowed, other._batches = (
+            dict(self._stored),
+            set(self._stored.values()),
+            batches,
+        )
+        other._awaited = {value: set(readers) for value, readers in self._awaited.items()}
+        yield other
+        for value in list(other._stored):
+            other._forget(value)
+
+
+def fed_inputs(model: ir.Model, source: Source) -> list[ir.Value]:
+    return [
+        x for x in model.graph.inputs if x.name in source.samples.signature.names or not x.is_initializer()
+    ]
+
+
+def segment_model(
+    model: ir.Model, nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]
+) -> ir.Model:
+    """Return a copy of these nodes as a model, with the initializers that they read."""
+    operands = dict.fromkeys(value for node in nodes for value in reads(node) if value is not None)
+    weights = [value for value in operands if value.is_initializer() and value not in inputs]
+    imports = dict(model.opset_imports)
+    view = ir.GraphView(
+        inputs, outputs, nodes=nodes, initializers=weights, opset_imports=imports, name="segment"
+    )
+    return ir.Model(view.clone(), ir_version=model.ir_version)
 
 
 @contextlib.contextmanager
@@ -114,5 +140,5 @@ def sweeping(model: ir.Model, source: Source) -> Iterator[Sweep]:
         ) from error
 
 
-def _makes_tensors(node: ir.Node) -> bool:
+def makes_tensors(node: ir.Node) -> bool:
     return all(value.type is None or isinstance(value.type, ir.TensorType) for value in node.outputs)

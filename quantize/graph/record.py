@@ -15,6 +15,7 @@ from rewrites.values import array_of, name_of, values_by_name
 FORMAT_VERSION = 1
 _VERSION_KEY = "onnx_qat.format_version"
 _RECORD_KEY = "onnx_qat.record"
+FITTED_SAMPLES_KEY = "onnx_qat.fitted_samples"
 
 GLOBAL_VARIABLES = "variables"
 TRAINABLE_VARIABLES = "trainable_variables"
@@ -95,7 +96,7 @@ def editing_record(graph: ir.Graph) -> Iterator[Record]:
 
 
 def erase_record(graph: ir.Graph) -> None:
-    for key in (_VERSION_KEY, _RECORD_KEY):
+    for key in (_VERSION_KEY, _RECORD_KEY, FITTED_SAMPLES_KEY):
         graph.metadata_props.pop(key, None)
 
 

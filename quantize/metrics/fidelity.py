@@ -153,7 +153,7 @@ class _HeadFidelity:
                 theirs = np.where(counted, rounded, exact)
                 view.measure.add(view.rows(exact, per_sample), view.rows(theirs, per_sample), weights)
 
-    def _chosen(self) -> _View:
+    def chosen(self) -> _View:
         """Return the view that suits the numbers so far. Of those by channel, it is the one with most error."""
         by_channel = [
             (view, view.measure) for view in self._views if isinstance(view.measure, ChannelMeasure)
@@ -170,7 +170,7 @@ class _HeadFidelity:
         return worst
 
     def result(self) -> OutputError:
-        measure = self._chosen().measure
+        measure = self.chosen().measure
         errors = measure.errors()
         return OutputError(
             measure.kind,
@@ -181,7 +181,7 @@ class _HeadFidelity:
         )
 
     def direction(self, batch: Batch, wanted: Array, real: Array | None, rng: np.random.Generator) -> Array:
-        view, direction = self._chosen(), np.zeros(wanted.shape, np.float32)
+        view, direction = self.chosen(), np.zeros(wanted.shape, np.float32)
         for part, per_sample in _parts(batch, wanted):
             rows = view.rows(np.nan_to_num(self._as_numbers(wanted[part])), per_sample)
             counted = np.broadcast_to(True if real is None else real[part], wanted[part].shape)
@@ -273,6 +273,14 @@ class Fidelity:
                 name: OutputError("tokens", float(shares.mean()), _standard_error(shares), divergence)
             } | errors
         return errors | {name: each.result() for name, each in self._indices.items()}
+
+    def measure_of(self, name: str) -> tuple[Measure | None, int | None]:
+        """Return the measure that suits the output so far, and the axis of its channels from the end."""
+        if name not in self._heads:
+            return None, None
+        with np.errstate(all="ignore"):
+            view = self._heads[name].chosen()
+        return view.measure, view.axis
 
     def perplexities(self) -> Perplexities | None:
         return next((measure.perplexities() for measure in self._tokens.values()), None)

@@ -54,20 +54,20 @@ class _MeansByWidth:
         return [(total / count, count) for total, count in self._sums.values()]
 
 
-def _log_softmax(logits: Array) -> Array:
-    shifted = logits - logits.max(axis=2, keepdims=True)
-    logs: Array = shifted - np.log(np.exp(shifted).sum(axis=2, keepdims=True))
-    return logs
+def log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return np.asarray(shifted)
 
 
-def _temperatures(logits: Array) -> Array:
-    runner_up, winner = np.moveaxis(np.partition(logits, -2, axis=2)[..., -2:], 2, 0)
+def temperatures_of(logits: Array) -> Array:
+    runner_up, winner = np.moveaxis(np.partition(logits, -2, axis=-1)[..., -2:], -1, 0)
     return np.asarray(np.clip((winner - runner_up) / _WIDEST_MARGIN, 1, _HIGHEST_TEMPERATURE))[..., None]
 
 
 def _divergences(wanted: Array, got: Array, shares: Array) -> Array:
-    logs = _log_softmax(wanted)
-    return np.asarray(np.einsum("spc,spc,sp->s", np.exp(logs), logs - _log_softmax(got), shares))
+    logs = log_softmax(wanted)
+    return np.asarray(np.einsum("spc,spc,sp->s", np.exp(logs), logs - log_softmax(got), shares))
 
 
 class ClassMeasure:
@@ -85,10 +85,10 @@ class ClassMeasure:
         self._entropy, self._means = 0.0, _MeansByWidth()
 
     def add(self, wanted: Array, got: Array, weights: Array) -> None:
-        shares, temperatures = _shares(weights), _temperatures(wanted)
+        shares, temperatures = _shares(weights), temperatures_of(wanted)
         self._divergences.append(_divergences(wanted, got, shares))
         self._softened.append(_divergences(wanted / temperatures, got / temperatures, shares))
-        logs = _log_softmax(wanted / temperatures)
+        logs = log_softmax(wanted / temperatures)
         p = np.exp(logs)
         self._entropy -= float(np.einsum("spc,spc,sp->", p, logs, shares))
         self._means.add(p, shares)
@@ -110,8 +110,8 @@ class ClassMeasure:
 
     def direction(self, wanted: Array, weights: Array, signs: Array) -> Array:
         # The divergence of a small change d is half of d's variance under p.
-        temperatures = _temperatures(wanted)
-        p = np.exp(_log_softmax(wanted / temperatures))
+        temperatures = temperatures_of(wanted)
+        p = np.exp(log_softmax(wanted / temperatures))
         spread = np.sqrt(p) * signs / temperatures
         centred = spread - p * spread.sum(axis=2, keepdims=True)
         return np.asarray(centred * np.sqrt(_shares(weights) / (2 * self._information()))[..., None])
@@ -169,19 +169,19 @@ class EmbeddingMeasure:
     def cosines(self) -> Array:
         return np.asarray(1 - np.concatenate(self._distances) / 2)
 
-    def _variance(self) -> float:
+    def variance(self) -> float:
         means = self._means.means()
         variance = 1 - sum(count * float(mean @ mean) for mean, count in means) / sum(n for _, n in means)
         return min(variance, self._by_position.result() or 1.0) if variance > 1e-12 else 1.0
 
     def errors(self) -> Array:
-        return capped(np.concatenate(self._distances) / self._variance())
+        return capped(np.concatenate(self._distances) / self.variance())
 
     def direction(self, wanted: Array, weights: Array, signs: Array) -> Array:
         # A change along the vector turns it by nothing.
         units = wanted / _lengths(wanted)
         across = signs - units * (units * signs).sum(axis=2, keepdims=True)
-        return np.asarray(across / _lengths(wanted) * np.sqrt(_shares(weights) / self._variance())[..., None])
+        return np.asarray(across / _lengths(wanted) * np.sqrt(_shares(weights) / self.variance())[..., None])
 
 
 class ChannelMeasure:

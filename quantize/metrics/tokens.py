@@ -8,7 +8,7 @@ import numpy as np
 
 from quantize.data import Batch
 from quantize.graph.roles import Roles
-from quantize.metrics.measures import capped
+from quantize.metrics.measures import capped, log_softmax
 from rewrites.layers import MASK_MAGNITUDE
 from rewrites.values import Array
 
@@ -18,10 +18,7 @@ _LEAST_INFORMATION = 0.1
 
 
 def log_probabilities(logits: Array) -> Array:
-    logs: Array = np.maximum(logits.astype(np.float32, copy=False), np.float32(-MASK_MAGNITUDE))
-    logs -= logs.max(axis=-1, keepdims=True)
-    logs -= np.log(np.exp(logs).sum(axis=-1, keepdims=True))
-    return logs
+    return log_softmax(np.maximum(logits.astype(np.float32, copy=False), np.float32(-MASK_MAGNITUDE)))
 
 
 def _pieces(rows: Array, width: int) -> Iterator[Array]:

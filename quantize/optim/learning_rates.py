@@ -1,70 +1,107 @@
-"""Learning rates that need no tuning.
+"""Learning rates that are measured on the model at hand.
 
-Folding batch normalization leaves channels of very different sizes, so no one rate suits a whole model.
-Each channel moves in proportion to its own size, and to the error that training has to undo.
+Adam moves each element by about its rate, whatever the size of its gradient. While gradients are mostly noise,
+that keeps the loss above its minimum by about a quarter of sum(rate * |gradient|), whatever the curvature. So each
+kind of variable gets the rate for which that sum is a fixed share of the loss, up to a limit in its own unit.
 """
 
+import logging
 import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from quantize.graph.quantizer import quantizers_in
-from quantize.graph.record import LEARNED_RANGES, TRAINABLE_VARIABLES, Record
+from quantize.data import Batch
+from quantize.graph.modes import leave_training
+from quantize.optim.fit import require_finite
+from quantize.optim.objective import Objective
 from quantize.optim.optimizers import LearningRate
-from rewrites.values import Array, array_of, name_of
+from quantize.optim.step import specialized
+from quantize.optim.units import Kind, Unit
+from quantize.runtime.backend import Backend
+from rewrites.autodiff import GradientBuilder
+from rewrites.editing import keep_outputs
+from rewrites.values import name_of
 
-# These rates hold for an error of 1, and are relative to the size of the variable.
-_WEIGHT_RATE = 0.2
-_VECTOR_RATE = 0.01
-_RANGE_RATE = 0.03
-_LARGEST_ERROR = 0.3
-_FEW_STEPS = 15
-# An element this many times the median one does not count towards a vector's size.
-_OUTLIER_FACTOR = 100
+logger = logging.getLogger("onnx_qat")
+
+_SHARES_OF_LOSS: dict[Kind, float] = {"weight": 1.0, "gain": 0.1, "vector": 0.1, "range": 0.05}
+_HIGHEST_RATES: dict[Kind, float] = {"weight": 0.03, "gain": 0.005, "vector": 0.01, "range": 0.005}
+# Weights stop after this share of the steps, so that what is continuous adapts to their final levels.
+_WEIGHTS_UNTIL = 0.8
 
 
-def choose_learning_rates(
-    graph: ir.Graph, error: float, learning_rate: float | None
-) -> dict[str, LearningRate]:
-    """A learning rate for each parameter and learned range. `error` is the outputs' noise over their signal."""
-    record = Record.of(graph)
-    weights = [quantizer for quantizer in quantizers_in(graph) if quantizer.is_weight]
-    # Imported weights are already rounded, so the float model made from them shows none of their error.
-    hidden = max((2 / quantizer.grid.steps for quantizer in weights if quantizer.imported), default=0.0)
-    error = min(max(error, hidden), _LARGEST_ERROR)
-    axes = {name_of(quantizer.x): quantizer.axis for quantizer in weights}
-    axes |= {name_of(blocks.weight): blocks.channel_axis for q in weights if (blocks := q.blocks)}
-    rates = {}
-    for name in record.collection(TRAINABLE_VARIABLES):
-        if learning_rate is None:
-            rates[name] = LearningRate(
-                error * _unit(array_of(graph.initializers[name]), axes.get(name)), normalized=True
-            )
-        else:
-            rates[name] = LearningRate(np.array(learning_rate), normalized=False)
-    # The more levels a weight has, the more steps a change of its range moves the outer ones, undoing their rounding.
-    steps = {name_of(end): q.grid.steps for q in weights if not q.is_fixed for end in q.range_variables}
-    for name in record.collection(LEARNED_RANGES):
-        rate = 0.0 if learning_rate == 0 else error * _RANGE_RATE * min(1, _FEW_STEPS / steps.get(name, 1))
-        rates[name] = LearningRate(np.array(rate), normalized=True, logarithmic=True)
+def measure_rates(
+    model: ir.Model,
+    objective: Objective,
+    units: Mapping[str, Unit],
+    samples: Sequence[Batch],
+    batch_size: int,
+    backend: Backend,
+) -> dict[Kind, float]:
+    """Return the rate of each kind, in its unit. Each of the `samples` is a batch of one."""
+    loss, slopes = _loss_and_slopes(model, objective, units, samples, backend)
+    rates = dict(_HIGHEST_RATES)
+    for kind, slope in slopes.items():
+        if slope > 0:
+            # The noise of a batch's gradient falls with the root of its size.
+            safe = _SHARES_OF_LOSS[kind] * max(loss, 0) * math.sqrt(batch_size) / slope
+            rates[kind] = min(rates[kind], safe)
+    logger.debug("learning rates: %s", rates)
     return rates
 
 
-def _unit(parameter: Array, channel_axis: int | None) -> Array:
-    """The parameter's learning rate for an error of 1."""
-    if sum(size > 1 for size in parameter.shape) <= 1:
-        return np.array(_VECTOR_RATE * _usual_size(parameter))
-    others = tuple(axis for axis in range(parameter.ndim) if axis != (channel_axis or 0) % parameter.ndim)
-    size = np.sqrt(np.mean(np.square(parameter), others if channel_axis is not None else None, keepdims=True))
-    # The updates of one channel's weights are correlated, so their effect on its output grows with their number.
-    unit: Array = _WEIGHT_RATE * size / math.sqrt(math.prod(parameter.shape[axis] for axis in others))
-    return unit
+def learning_rates(
+    units: Mapping[str, Unit], measured: Mapping[Kind, float], given: float | None
+) -> dict[str, LearningRate]:
+    """A `given` rate is that of all parameters. Gains and ranges then change by no larger a share of themselves."""
+    rates = {}
+    for name, unit in units.items():
+        rate = measured[unit.kind] * unit.size
+        if given is None:
+            until = _WEIGHTS_UNTIL if unit.kind == "weight" else 1.0
+            rates[name] = LearningRate(rate, True, logarithmic=unit.kind == "range", until=until)
+        elif unit.kind in ("gain", "range"):
+            rates[name] = LearningRate(np.minimum(rate, given), True, logarithmic=unit.kind == "range")
+        else:
+            rates[name] = LearningRate(np.array(given), normalized=False)
+    return rates
 
 
-def _usual_size(vector: Array) -> float:
-    """Return the root mean square without outliers, one of which would set the rate for all channels."""
-    sizes = np.abs(vector, dtype=np.float64)
-    if sizes.any():
-        sizes = sizes[sizes <= _OUTLIER_FACTOR * np.median(sizes[sizes > 0])]
-    return float(np.sqrt(np.mean(np.square(sizes))))
+def _loss_and_slopes(
+    model: ir.Model,
+    objective: Objective,
+    units: Mapping[str, Unit],
+    samples: Sequence[Batch],
+    backend: Backend,
+) -> tuple[float, dict[Kind, float]]:
+    """Return the mean loss, and for each kind the mean of sum(unit * |gradient|)."""
+    probe = model.clone()
+    # The statistics of one sample would not do for a live batch normalization.
+    leave_training(probe.graph, still_observes=lambda quantizer: quantizer.is_weight)
+    probe = specialized(probe, None, objective.opset)
+    backend.before_gradients(probe, units)
+    graph = probe.graph
+    op = GradientBuilder(graph, "slopes", on_missing=lambda _: None, overrides=backend.gradient_rules)
+    loss_graph = objective.add_loss(op)
+    loss = op.Sum(*loss_graph.terms)
+    variables = [graph.initializers[name] for name in units if name in graph.initializers]
+    gradients = op.backpropagate(list(graph), [(loss, op.constant(1.0))], variables)
+    sums: dict[Kind, list[ir.Value]] = defaultdict(list)
+    for variable, gradient in zip(variables, gradients, strict=True):
+        if gradient is not None:
+            unit = units[name_of(variable)]
+            slope = op.Mul(gradient, variable) if unit.kind == "range" else gradient
+            sums[unit.kind].append(op.reduce("ReduceL1", op.Mul(slope, unit.size.astype(np.float32))))
+    figures = [op.output("figure", op.Sum(*each)) for each in ([loss], *sums.values())]
+    keep_outputs(graph, figures)
+    # Otherwise onnxruntime would fold the variables' quantizers, and keep a second copy of each weight.
+    graph.inputs.extend(v for v in variables if v.graph is graph and not v.is_graph_input())
+    program, results = backend.open(probe, keeps_memory=False), []
+    for batch in samples:
+        targets = dict(zip(loss_graph.inputs, objective.targets(batch), strict=True))
+        results.append(list(program.run(batch.inputs | targets).values()))
+    mean_loss, *slopes = np.array(results, np.float64).mean(axis=0).tolist()
+    return require_finite(mean_loss, 0), dict(zip(sums, slopes, strict=True))

@@ -1,6 +1,6 @@
 """The interface of a loss that `Fit` can minimize."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import onnx_ir as ir
@@ -16,6 +16,8 @@ class LossGraph:
 
     terms: list[ir.Value]
     inputs: list[str]
+    # Further means by name, which only `Validator.figures_on` computes.
+    figures: dict[str, ir.Value] = field(default_factory=dict)
 
 
 class Objective(Protocol):

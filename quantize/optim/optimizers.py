@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -17,6 +18,8 @@ _MOMENTUM, _SQUARE_DECAY = 0.9, 0.999
 # Epsilon is far below any real gradient, because losses are relative and gradients come in all sizes.
 _EPSILON = 1e-12
 _WARM_UP_SHARE = 0.05
+# The pull of soft rounding grows from the first to the second, where 1 is what a steady gradient achieves.
+_FIRST_PULL, _LAST_PULL = 0.07, 1.2
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ class LearningRate:
     normalized: bool
     # Whether the variable's logarithm is trained, so that it moves by a share of itself and keeps its sign.
     logarithmic: bool = False
+    # The share of the steps after which a cosine schedule has brought it to 0.
+    until: float = 1.0
+    # For soft rounding: the variable counts levels from the first to the last, and is on one by `until`.
+    levels: tuple[int, int] | None = None
 
 
 def add_optimizer(
@@ -41,19 +48,34 @@ def add_optimizer(
     done = state.zeros(op, "optimizer/step")
     step = op.Add(done, 1.0)
     state.update(op, done, step)
-    schedule_factor = _schedule(op, step, settings)
+    correction = op.constant(1.0)
     if settings.optimizer == "adam":
         # This is Adam's correction for the bias of its two averages, which start from 0.
         square_bias, bias = (
             op.Sub(1.0, op.Pow(op.constant(decay), step)) for decay in (_SQUARE_DECAY, _MOMENTUM)
         )
-        schedule_factor = op.Mul(schedule_factor, op.Div(op.Sqrt(square_bias), bias))
+        correction = op.Div(op.Sqrt(square_bias), bias)
+    kinds = sorted({(rate.until, rate.levels is not None) for rate in rates.values()})
+    schedules = {kind: _schedule(op, step, settings, *kind) for kind in kinds}
+    factors = {kind: op.Mul(schedule, correction) for kind, schedule in schedules.items()}
     if settings.max_gradient_norm is not None:
         gradients = _clipped(op, gradients, float(settings.max_gradient_norm))
     for variable, gradient in gradients.items():
         learning_rate = rates[name_of(variable)]
+        kind = learning_rate.until, learning_rate.levels is not None
+        schedule_factor, projection = factors[kind], None
+        if learning_rate.levels is not None:
+            progress = op.Div(step, learning_rate.until * settings.steps)
+            projection = partial(_pulled, op, learning_rate, schedules[kind], progress)
         update = AdamUpdate(
-            variable, gradient, learning_rate.rate, schedule_factor, _MOMENTUM, _SQUARE_DECAY, _EPSILON
+            variable,
+            gradient,
+            learning_rate.rate,
+            schedule_factor,
+            _MOMENTUM,
+            _SQUARE_DECAY,
+            _EPSILON,
+            projection,
         )
         if (
             settings.optimizer == "adam"
@@ -68,7 +90,23 @@ def add_optimizer(
             direction = _sgd(op, state, variable, slope, learning_rate.normalized)
         move = op.Mul(direction, op.Mul(schedule_factor, learning_rate.rate.astype(np.float32)))
         following = op.Div(variable, op.Exp(move)) if learning_rate.logarithmic else op.Sub(variable, move)
-        state.update(op, variable, following)
+        state.update(op, variable, following if projection is None else projection(following))
+
+
+def _pulled(op: Builder, rate: LearningRate, schedule: ir.Value, progress: ir.Value, x: ir.Value) -> ir.Value:
+    """Move x towards its nearest level by k (1 - 2 |x - level|), but not past it. From a progress of 1, round it.
+
+    That is a step down the penalty of AdaRound. Taken apart from Adam's, it needs no weight that suits the loss.
+    """
+    assert rate.levels is not None
+    strength = op.Mul(op.Pow(op.constant(_LAST_PULL / _FIRST_PULL), op.Min(progress, 1.0)), _FIRST_PULL)
+    k = op.Mul(op.Mul(schedule, strength), float(rate.rate))
+    stretch = op.Add(op.Add(k, k), 1.0)
+    reach = op.Where(op.Less(progress, 1.0), op.Div(k, stretch), 1.0)
+    x = op.Clip(x, *map(float, rate.levels))
+    level = op.Round(x)
+    offset = op.Sub(x, level)
+    return op.Add(level, op.Mul(op.Sub(offset, op.Clip(offset, op.Neg(reach), reach)), stretch))
 
 
 def _clipped(op: Builder, gradients: Mapping[ir.Value, ir.Value], limit: float) -> dict[ir.Value, ir.Value]:
@@ -78,12 +116,16 @@ def _clipped(op: Builder, gradients: Mapping[ir.Value, ir.Value], limit: float) 
     return {variable: op.Mul(gradient, factor) for variable, gradient in gradients.items()}
 
 
-def _schedule(op: Builder, step: ir.Value, settings: FitSettings) -> ir.Value:
-    """The schedule factor: a short linear warm-up, then a cosine decay that ends just after the last step."""
+def _schedule(op: Builder, step: ir.Value, settings: FitSettings, until: float, is_soft: bool) -> ir.Value:
+    """The schedule factor: a short linear warm-up, then a cosine decay over that share of the steps."""
     if settings.schedule == "constant":
         return op.constant(1.0)
     rise = op.Min(op.Div(step, max(1.0, _WARM_UP_SHARE * settings.steps)), 1.0)
-    angle = op.Mul(op.Sub(step, 1.0), math.pi / settings.steps)
+    if is_soft:
+        # Weights must still make up for each other when the last of them settle, so the rate only halves.
+        progress = op.Div(step, until * settings.steps)
+        return op.Where(op.Less(progress, 1.0), op.Mul(rise, op.Sub(1.0, op.Mul(progress, 0.5))), 0.0)
+    angle = op.Min(op.Mul(op.Sub(step, 1.0), math.pi / (until * settings.steps)), math.pi)
     return op.Mul(rise, op.Mul(op.Add(op.Cos(angle), 1.0), 0.5))
 
 

@@ -27,6 +27,10 @@ from rewrites.values import Array, array_of, find_values, name_of, required_inpu
 _GRADIENTS = "gradients"
 
 
+class NothingToTrainError(QuantizeError):
+    """No gradient reaches any variable."""
+
+
 class Step:
     """Trains the variables in `stores`. If it is `uniform`, every part of a batch has the example's shapes."""
 
@@ -46,7 +50,7 @@ class Step:
         self.obstacles: list[NoGradientError] = []
         single_program = uniform and example.count == settings.batch_size and ranks.size == 1
         blocks = merging.blocks_to_merge(model.graph) if ranks.size > 1 else {}
-        model = _specialized(model, example if uniform else None, objective.opset)
+        model = specialized(model, example if uniform else None, objective.opset)
         backend.before_gradients(model, rates)
         graph, record = model.graph, Record.of(model.graph)
         op = GradientBuilder(
@@ -101,7 +105,7 @@ class Step:
         if not gradients:
             cause = self.obstacles[0] if self.obstacles else "the loss depends on no free parameter"
             remedy = "calibrate the model without steps, or freeze less of it"
-            raise QuantizeError(f"nothing can be trained ({cause}); {remedy}")
+            raise NothingToTrainError(f"nothing can be trained ({cause}); {remedy}")
         self._backend.after_gradients(op, set(forward), gradients.values())
         return gradients
 
@@ -196,7 +200,7 @@ def _finish(graph: ir.Graph, state: State, *results: str) -> None:
     keep_outputs(graph, outputs)
 
 
-def _specialized(model: ir.Model, example: Batch | None, opset: int) -> ir.Model:
+def specialized(model: ir.Model, example: Batch | None, opset: int) -> ir.Model:
     """A copy to differentiate. With fixed sizes, onnxruntime folds the gradients' shape arithmetic away."""
     model = model.clone()
     if example is not None:

@@ -19,6 +19,7 @@ from quantize.data import Data, DataOptions, Samples, open_samples, require_vari
 from quantize.exporting.stage import require_format, require_quantizers
 from quantize.graph.feeding import explaining_tokens, samples_for
 from quantize.graph.files import open_model, runnable
+from quantize.graph.fitted_samples import remember_fitted
 from quantize.graph.labels import LabelLayout
 from quantize.graph.modes import float_model
 from quantize.graph.pinning import pinned_selections
@@ -41,6 +42,7 @@ from quantize.pipeline.loop import Loop
 from quantize.pipeline.preflight import check_normalization, check_validity
 from quantize.planning.rewriter import rewrite
 from quantize.planning.spec import OwnRange
+from quantize.reconstruction.stage import Reconstruction, learns_blocks, reconstruct
 from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.progress import QUIET, Progress
 from quantize.runtime.ranks import ALONE, Ranks
@@ -50,7 +52,8 @@ from quantize.training.contradiction import contradiction
 from quantize.training.default_loss import with_loss_for_import
 from quantize.training.history import remember_training
 from quantize.training.options import DEFAULT_BATCH_SIZE, TrainOptions, TrainReport
-from quantize.training.run import Run, Snapshot, write_state
+from quantize.training.run import Run, Snapshot
+from quantize.training.variables import write_state
 from rewrites.errors import QuantizeError, quoted
 from rewrites.loading import ModelSource, source_files
 from rewrites.options import check_count
@@ -120,6 +123,8 @@ class Job:
         # The jobs for the decoders of one folder share this.
         self.lessons: Lessons = {}
         self.has_resumed = False
+        # How many samples the steps after calibration take together.
+        self._trained = 0
         self.alignment = Alignment(original, self._backend)
         if rewriting is not None:
             require_format(model, rewriting.format)
@@ -177,7 +182,12 @@ class Job:
     def calibrate(self, options: CalibrateOptions) -> CalibrationReport:
         self._require_agreement(options, None)
         has_free_widths = all(q.width_is_free for q in quantizers_in(self.model.graph))
-        report = self._calibrate(options)
+        report, unfinished = self._calibrate(options)
+        if unfinished is not None:
+            self._reconstruct(options, unfinished, None)
+        # Training may come with other data, or with another seed.
+        fitted = self._sources(options.seed)[0].at_most(options.calibration_samples)
+        remember_fitted(self.model.graph, self.samples, fitted.indices)
         # A user who asks for few bits expects a loss, which training is to make up for.
         if has_free_widths and options.average_bits is None:
             held_out = self._sources(options.seed)[1].at_most(_SAMPLES_TO_WARN)
@@ -188,9 +198,8 @@ class Job:
     def held_out(self, seed: int) -> list[int]:
         """Return the samples that calibration did not see, or that it will not see if it is still to come."""
         count, report = len(self.samples), self.calibration
-        return hold_out(
-            count, report.held_out_samples if report else held_out_count(count, self.holds_out_for_gate), seed
-        )
+        held = held_out_count(count, self.holds_out_for_gate, self._trained)
+        return hold_out(count, report.held_out_samples if report else held, seed)
 
     def _sources(self, seed: int) -> tuple[Source, Source]:
         """Return the samples to calibrate on and those to measure on, which are the same if there are few."""
@@ -199,18 +208,20 @@ class Job:
         source = replace(self.source(1, seed), indices=seen)
         return source, replace(source, indices=unseen or seen)
 
-    def _calibrate(self, options: CalibrateOptions) -> CalibrationReport:
+    def _calibrate(self, options: CalibrateOptions) -> tuple[CalibrationReport, Reconstruction | None]:
+        """Calibrate in closed form. If blocks are to be learned, also return the state that that starts from."""
         require_variation(self.samples)
         source, held_out = self._sources(options.seed)
         model = self.alignment.pinned(self.model, reversible=True)
         with explaining_tokens(self.samples):
-            report = calibrate_in_place(
+            report, uncorrected = calibrate_in_place(
                 model,
                 options,
                 source.at_most(options.calibration_samples),
                 held_out,
                 self.accepts,
                 self.lessons,
+                steps_follow=self._trained > 0,
             )
         self.model = self.alignment.unpinned(model)
         report.held_out_samples = len(self.samples) - len(source.indices)
@@ -219,7 +230,21 @@ class Job:
             packed, report = self._ranks.broadcast((PackedModel.of(self.model), report))
             self.model = packed.unpack()
         self.calibration = report
-        return report
+        learns = options.reconstruct and learns_blocks(self._pinned, options, report)
+        return report, Reconstruction(uncorrected) if learns else None
+
+    def _reconstruct(
+        self, options: CalibrateOptions, state: Reconstruction, writer: CheckpointWriter | None
+    ) -> None:
+        assert self.calibration is not None
+        source, held_out = self._sources(options.seed)
+        sources = source.at_most(options.calibration_samples), held_out
+        gc.collect()
+        on_progress = None if writer is None else writer.save_if_due
+        variables, self.calibration.reconstruction = reconstruct(
+            self._pinned, state, sources, options.reconstruct_steps, on_progress
+        )
+        write_state(self.model, variables)
 
     def train(self, options: TrainOptions, calibration: CalibrateOptions | None = None) -> TrainReport | None:
         """Calibrate, or resume from a checkpoint, then train and leave the best state in the model.
@@ -271,19 +296,32 @@ class Job:
             options = replace(options, batch_size=DEFAULT_BATCH_SIZE)
         fingerprint = {} if path is None else self._fingerprint(calibration, options, _BYTES_TO_RESUME)
         found = self._ranks.broadcast(Checkpoint.read(path, fingerprint) if path and path.exists() else None)
-        began = time.monotonic()
+        began, unfinished = time.monotonic(), None
         if found is not None:
             self.model, self.calibration = found.graph.unpack(), found.calibration
-            self.has_resumed = True
+            self.has_resumed, unfinished = True, found.reconstruction
         elif calibration or not self._is_calibrated():
-            self._calibrate(calibration or CalibrateOptions(seed=options.seed))
-        writer = None
-        if path is not None:
-            graph = PackedModel.of(self.model) if found is None else found.graph
-            writer = CheckpointWriter(path, Checkpoint(fingerprint, graph, self.calibration))
-            if found is None and (options.steps == 0 or time.monotonic() - began > LONG_CALIBRATION_SECONDS):
-                writer.save_calibration()
+            self._trained = options.samples_taken(self.samples)
+            _, unfinished = self._calibrate(calibration or CalibrateOptions(seed=options.seed))
+        if unfinished is not None and calibration is not None:
+            writer = self._writer(path, fingerprint, found)
+            if writer is not None and found is None:
+                writer.save_if_due(unfinished)
+            self._reconstruct(calibration, unfinished, writer)
+            found = None
+        writer = self._writer(path, fingerprint, found)
+        is_costly = unfinished is not None or time.monotonic() - began > LONG_CALIBRATION_SECONDS
+        if writer is not None and found is None and (options.steps == 0 or is_costly):
+            writer.save_calibration()
         return _Start(options, writer, None if found is None else found.training)
+
+    def _writer(
+        self, path: Path | None, fingerprint: Fingerprint, found: Checkpoint | None
+    ) -> CheckpointWriter | None:
+        if path is None:
+            return None
+        graph = PackedModel.of(self.model) if found is None else found.graph
+        return CheckpointWriter(path, Checkpoint(fingerprint, graph, self.calibration))
 
     def _resumes_by_samples(
         self, path: Path, calibration: CalibrateOptions | None, options: TrainOptions

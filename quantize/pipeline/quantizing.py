@@ -207,7 +207,7 @@ def _remedy(options: QuantizeOptions, predicts_tokens: bool) -> str:
     rewriting = options.rewriting
     is_coarse = min(rewriting.weight_bits or 8, rewriting.activation_bits or 8) < FINE_GRID_BITS
     if options.calibration.calibrator != "auto":
-        return "leave out --calibrator, since only the default corrects the layers"
+        return "leave out --calibrator, since only the default chooses each layer's precision"
     if predicts_tokens and rewriting.activation_bits is None:
         return "try more bits, a --block-size of 32 or 16, or --reconstruct"
     if is_coarse:

@@ -113,6 +113,14 @@ def _calibration_lines(report: CalibrationReport) -> list[tuple[str, str]]:
     counts |= {"layers corrected": len(report.compensated)}
     done = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
     lines = [("Calibration", done)] if done else []
+    if (learned := report.reconstruction) is not None:
+        blocks = (
+            f"{learned.improved_blocks} of {learned.blocks} improved in {learned.steps_per_block} steps each"
+        )
+        outcome = "that did not lower the held-out error, so the closed form is kept"
+        if learned.is_kept:
+            outcome = f"the held-out error fell by {1 - learned.error_after / learned.error_before:.0%}"
+        lines.append(("Blocks", f"{blocks}; {outcome}"))
     if report.narrowed:
         lines.append(("4-bit weights", first_few(report.narrowed)))
     if layers := Counter(report.precision.values()):

@@ -4,7 +4,7 @@ The base class has no kernels: our operators run as their function bodies, on an
 adds the compiled kernels.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -31,6 +31,8 @@ class AdamUpdate:
     mean_decay: float
     square_decay: float
     epsilon: float
+    # If there is one, it makes the next value of the variable from the moved one.
+    projection: Callable[[ir.Value], ir.Value] | None = None
 
 
 @dataclass(frozen=True)

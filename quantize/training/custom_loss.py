@@ -10,7 +10,7 @@ from quantize.graph.files import open_model
 from quantize.graph.roles import Roles
 from quantize.optim.objective import LossGraph
 from quantize.runtime.backend import Backend
-from quantize.training.objective import mean_of
+from quantize.training.distillation import mean_of
 from quantize.training.options import TrainedLoss, TrainOptions
 from quantize.training.teacher import Teacher
 from rewrites.autodiff import prepare_for_gradients

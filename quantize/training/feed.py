@@ -5,26 +5,39 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from quantize.data import Batch, Samples
+from quantize.data.augmentation import augmented, holds_pictures
 from quantize.runtime.ranks import Ranks
 from quantize.training.options import TrainOptions
 from quantize.training.split import Split
 
 _PROBE_SAMPLES = 32
+# The validation samples are compared in at most this many groups.
+_MOST_GROUPS = 128
 
 
 class SampleFeed:
     """The `Feed` of a whole model's training."""
 
     def __init__(
-        self, samples: Samples, validation: Samples | None, split: Split, options: TrainOptions, ranks: Ranks
+        self,
+        samples: Samples,
+        validation: Samples | None,
+        split: Split,
+        options: TrainOptions,
+        ranks: Ranks,
+        may_augment: bool,
     ) -> None:
         self.samples, self.split = samples, split
         self._validation, self._ranks = validation, ranks
         self.batch_size = options.batch_size_for(samples, ranks.size)
         # This many samples go through the model at once, unless the model fixes its batch size.
         self._part_size = options.micro_batch_size or self.batch_size
-        self._unit = len(next(samples.batches([0], 1)).places)
-        self._order = split.batches(self.batch_size)
+        first = next(samples.batches([0], 1))
+        self._unit = len(first.places)
+        self._order = enumerate(split.batches(self.batch_size))
+        # Only the teacher can label a new picture. A run that sees each sample once needs none.
+        repeats = options.steps * self.batch_size > len(split.training)
+        self._augments = may_augment and repeats and holds_pictures(first)
 
     @property
     def is_uniform(self) -> bool:
@@ -42,6 +55,11 @@ class SampleFeed:
             )
         )
 
+    def single_probes(self, most: int) -> list[Batch]:
+        """Return training samples one to a batch, so that nothing depends on ranks or micro-batches."""
+        indices = self.split.training[: self.samples.within_tokens(most, 1024)].tolist()
+        return [replace(batch, places=()) for batch in self.samples.batches(indices, 1)]
+
     def skip(self, steps: int) -> None:
         for _ in range(steps):
             next(self._order)
@@ -51,7 +69,9 @@ class SampleFeed:
 
     def next_batch(self) -> list[Batch]:
         """Return this rank's share of the next batch, split into micro-batches."""
-        return self._parts(next(self._order))
+        step, indices = next(self._order)
+        parts = self._parts(indices)
+        return [augmented(part, [self.split.seed, step]) for part in parts] if self._augments else parts
 
     def _parts(self, indices: list[int]) -> list[Batch]:
         return list(self.samples.batches(self._ranks.share_of(indices, self._unit), self._part_size))
@@ -70,6 +90,13 @@ class SampleFeed:
             replace(batch, places=tuple((~table, row) for table, row in batch.places))
             for batch in self._in_parts(self._validation, own)
         )
+
+    def validation_groups(self, smallest: int) -> Iterator[Batch]:
+        """Yield the validation samples of all ranks, in many small batches."""
+        size = max(self.validation_size // _MOST_GROUPS, smallest)
+        batches = (self._validation or self.samples).batches(self.split.validation, size)
+        # Without places the teacher keeps nothing, so a run goes on as if this had not happened.
+        return (replace(batch, places=()) for batch in batches)
 
     def some_validation(self, most: int) -> Iterator[Batch]:
         """Yield the first validation samples, whichever rank's they are."""

@@ -1,7 +1,8 @@
 """The built-in losses: the targets from the teacher and the labels, and the nodes that compute the loss."""
 
 import copy
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
 import numpy as np
@@ -13,16 +14,24 @@ from quantize.graph.labels import LabelLayout
 from quantize.graph.roles import Head, Roles
 from quantize.optim.objective import LossGraph, Objective
 from quantize.runtime.backend import Backend
+from quantize.training.choice import DISTANCE, MISTAKES
+from quantize.training.distillation import Term, divergence, mean_of, terms_by_measure
 from quantize.training.options import TrainedLoss, TrainOptions
 from quantize.training.teacher import Teacher
 from rewrites.builder import Builder
 from rewrites.errors import QuantizeError
-from rewrites.layers import MASK_MAGNITUDE
 from rewrites.values import Array, find_values, name_of
 
-_TINY = float(np.finfo(np.float32).tiny)
-# The label loss has this weight beside distillation. Its gradient is far noisier, and at full weight dominates.
-LABEL_WEIGHT = 0.1
+
+@dataclass(frozen=True)
+class Recipe:
+    # From the graph, some batches and the teacher's outputs for those, it makes the terms of each head.
+    terms: Callable[[ir.Graph, Sequence[Batch], Sequence[Sequence[Array]]], list[list[Term]]]
+    # The weight of the labels beside distillation. Their gradient is far noisier, and at full weight dominates.
+    label_weight: float
+
+
+RECIPE = Recipe(terms_by_measure, label_weight=0.03)
 
 
 class TrainingObjective(Objective, Protocol):
@@ -39,7 +48,13 @@ class BuiltInObjective:
     """One of the built-in losses. If the options have a loss graph, this one is plain distillation."""
 
     def __init__(
-        self, model: ir.Model, samples: Samples, probes: list[Batch], options: TrainOptions, backend: Backend
+        self,
+        model: ir.Model,
+        samples: Samples,
+        probes: list[Batch],
+        options: TrainOptions,
+        backend: Backend,
+        recipe: Recipe = RECIPE,
     ) -> None:
         """`probes` are batches that show the outputs' shapes and sizes."""
         self.kind: TrainedLoss = (
@@ -52,7 +67,7 @@ class BuiltInObjective:
             raise QuantizeError("the model has no float output to train against; calibrate it without steps")
         self.teacher = Teacher(model, self._heads, backend, options.teacher)
         outputs = [self.teacher.outputs(batch) for batch in probes]
-        self._variances = [_variance([batch[i] for batch in outputs]) for i in range(len(self._heads))]
+        self._terms, self._label_weight = recipe.terms(model.graph, probes, outputs), recipe.label_weight
         self._padded = [
             head.activation != "Sigmoid" and self._roles.real_positions(probes[0].inputs, y) is not None
             for head, y in zip(self._heads, outputs[0], strict=True)
@@ -64,12 +79,11 @@ class BuiltInObjective:
             layout = LabelLayout.of(head, outputs[0][index], probes[0].labels, samples.label_range)
             self._labelled = index, layout
 
-    def as_squared_error(self) -> Self:
-        """Return a copy that measures each output's squared error relative to its variance, ignoring activations."""
-        plain = copy.copy(self)
-        plain.kind, plain._labelled = "distill", None
-        plain._heads = [Head(head.name, head.scores, head.scores) for head in self._heads]
-        return plain
+    def distilling(self, heads: list[Head], terms: list[list[Term]]) -> Self:
+        """Return a copy that distills these heads by these terms."""
+        other = copy.copy(self)
+        other.kind, other._labelled, other._heads, other._terms = "distill", None, heads, terms
+        return other
 
     def check(self, samples: Samples) -> None:
         if self._labelled is None:
@@ -89,10 +103,12 @@ class BuiltInObjective:
             )
 
     def targets(self, batch: Batch) -> list[Array]:
-        targets = [] if self.kind == "cross-entropy" else list(self.teacher.outputs(batch))
+        outputs = [] if self.kind == "cross-entropy" else self.teacher.outputs(batch)
+        pairs = zip(self._terms, outputs, strict=False)
+        targets = [target for terms, y in pairs for term in terms for target in term.targets(y)]
         if self._labelled is not None and batch.labels is not None:
             index, layout = self._labelled
-            shape = targets[index].shape if targets else self.teacher.shapes(batch)[index]
+            shape = outputs[index].shape if outputs else self.teacher.shapes(batch)[index]
             targets.append(layout.dense(batch.labels, shape))
         return targets
 
@@ -109,56 +125,29 @@ class BuiltInObjective:
     def add_loss(self, op: Builder) -> LossGraph:
         logits = find_values(op.graph, [head.logits for head in self._heads])
         logits = [z if z.dtype == ir.DataType.FLOAT else op.Cast(z, to=ir.DataType.FLOAT) for z in logits]
-        terms, inputs = [], []
+        terms, inputs, figures = [], [], {}
         if self.kind != "cross-entropy":
-            for head, z, variance in zip(self._heads, logits, self._variances, strict=True):
-                inputs.append(op.input(f"teacher/{head.name}", like=z))
-                terms.append(op.Div(_distillation(op, head, z, inputs[-1], variance), float(len(logits))))
+            for own, z in zip(self._terms, logits, strict=True):
+                losses, fed = zip(*(term.add(op, z) for term in own), strict=True)
+                terms.append(op.Div(op.Sum(*losses), float(len(logits))))
+                inputs += [value for values in fed for value in values]
+            figures[DISTANCE] = op.Sum(*terms)
         if self._labelled is not None:
             index, layout = self._labelled
-            inputs.append(op.input("labels", like=logits[index]))
-            weight = LABEL_WEIGHT if terms else 1.0
-            terms.append(op.Mul(_divergence(op, logits[index], inputs[-1], layout.axis), weight))
-        return LossGraph(terms, list(map(name_of, inputs)))
+            inputs.append(labels := op.input("labels", like=logits[index]))
+            weight = self._label_weight if terms else 1.0
+            terms.append(op.Mul(divergence(op, logits[index], labels, layout.axis), weight))
+            figures[MISTAKES] = _mistakes(op, logits[index], labels, layout.axis)
+        return LossGraph(terms, list(map(name_of, inputs)), figures)
 
 
 def _share(counted: Array) -> float:
     return int(np.count_nonzero(counted)) / max(counted.size, 1)
 
 
-def _variance(outputs: list[Array]) -> float:
-    numbers = np.concatenate([y[np.abs(y) < MASK_MAGNITUDE] for y in outputs])
-    return (float(numbers.var(dtype=np.float64)) if numbers.size else 0.0) or 1.0
-
-
-def _distillation(
-    op: Builder, head: Head, logits: ir.Value, teacher_outputs: ir.Value, variance: float
-) -> ir.Value:
-    """Probabilities are compared as such. Anything else counts by its squared error, relative to its variance."""
-    if head.activation is not None:
-        wanted = op.Exp(teacher_outputs) if head.activation == "LogSoftmax" else teacher_outputs
-        return _divergence(op, logits, wanted, None if head.activation == "Sigmoid" else head.axis)
-    masked = op.Greater(op.Abs(teacher_outputs), MASK_MAGNITUDE)
-    error = op.Div(op.Where(masked, 0.0, op.Sub(logits, teacher_outputs)), variance**0.5)
-    counted = op.reduce("ReduceSum", op.cast(op.Not(masked), like=error))
-    return op.Div(op.reduce("ReduceSum", op.Mul(error, error)), op.Max(counted, 1.0))
-
-
-def _divergence(op: Builder, logits: ir.Value, wanted: ir.Value, axis: int | None) -> ir.Value:
-    """The mean Kullback-Leibler divergence, which for hard labels is the cross-entropy."""
-    logits = op.Max(logits, -MASK_MAGNITUDE)
+def _mistakes(op: Builder, logits: ir.Value, labels: ir.Value, axis: int | None) -> ir.Value:
+    """The share of the labels' probability that the predictions miss."""
     if axis is None:
-        cross = op.Sub(op.Softplus(logits), op.Mul(wanted, logits))
-        return mean_of(op, op.Add(cross, op.Add(_p_log_p(op, wanted), _p_log_p(op, op.Sub(1.0, wanted)))))
-    terms = op.Sub(_p_log_p(op, wanted), op.Mul(wanted, op.LogSoftmax(logits, axis=axis)))
-    positions = op.Max(op.reduce("ReduceSum", wanted), 1.0)
-    return op.Div(op.reduce("ReduceSum", terms), positions)
-
-
-def _p_log_p(op: Builder, p: ir.Value) -> ir.Value:
-    return op.Mul(p, op.Log(op.Max(p, _TINY)))
-
-
-def mean_of(op: Builder, x: ir.Value) -> ir.Value:
-    """Return the mean of x, or 0 if x is empty."""
-    return op.Div(op.reduce("ReduceSum", x), op.Max(op.cast(op.Size(x), like=x), 1.0))
+        return mean_of(op, op.Abs(op.Sub(op.cast(op.Greater(logits, 0.0), like=labels), labels)))
+    missed = op.Mul(op.Sub(1.0, op.Hardmax(logits, axis=axis)), labels)
+    return op.Div(op.reduce("ReduceSum", missed), op.Max(op.reduce("ReduceSum", labels), 1.0))

@@ -18,6 +18,7 @@ from rewrites.options import Flag, check_choice, check_count
 
 Loss = Literal["distill", "cross-entropy", "both"]
 TrainedLoss = Loss | Literal["custom"]
+Gain = Literal["accuracy", "fidelity", "loss"]
 DEFAULT_BATCH_SIZE, DEFAULT_TOKENS = 64, 512
 _File = str | os.PathLike[str]
 _flag, _long_run = partial(Flag, "training"), partial(Flag, "validation and long runs")
@@ -51,7 +52,7 @@ class TrainOptions:
     batch_size: Annotated[int | None, _flag("samples per update, over all ranks (64, or 512 tokens)")] = None
     loss: Annotated[Loss | None, _flag("by default 'both' with labels, and else 'distill'")] = None
     optimizer: Annotated[Optimizer, _flag("'sgd' has momentum")] = "adam"
-    learning_rate: Annotated[float | None, _flag("one for all parameters (each channel gets its own)")] = None
+    learning_rate: Annotated[float | None, _flag("one for all parameters (measured on the model)")] = None
     schedule: Annotated[Schedule, _flag("of the learning rate")] = "cosine"
     label_output: Annotated[
         str | None, Flag("data", "the output that labels belong to (the first)", "NAME")
@@ -71,7 +72,7 @@ class TrainOptions:
     loss_graph: Annotated[ModelSource | None, _flag("an ONNX model that computes the loss")] = field(
         default=None, compare=False
     )
-    validation_data: Annotated[Data | None, _long_run("picks the best state (a tenth of --data)", "DATA")] = (
+    validation_data: Annotated[Data | None, _long_run("picks the best state (a fifth of --data)", "DATA")] = (
         field(default=None, compare=False)
     )
     # The remaining fields do not affect the result of a step.
@@ -135,6 +136,9 @@ class TrainOptions:
             return max(samples.within_tokens(DEFAULT_BATCH_SIZE, DEFAULT_TOKENS), ranks)
         return self.batch_size or DEFAULT_BATCH_SIZE
 
+    def samples_taken(self, samples: Samples) -> int:
+        return self.steps * self.batch_size_for(samples)
+
     def fit_settings(self, batch_size: int) -> FitSettings:
         given = {each.name: getattr(self, each.name) for each in fields(FitSettings)}
         return replace(FitSettings(**given), batch_size=batch_size)
@@ -170,15 +174,21 @@ class TrainReport:
     bytes_per_step: int = 0
     # The outputs whose error the state with the least loss would have raised, so that it was not kept.
     harmed: list[str] = field(default_factory=list)
+    # What the kept state does better than the calibrated one, beyond chance. None if the calibrated one is kept.
+    gain: Gain | None = None
+    # If training gained nothing: the likely cause, and what to try.
+    advice: str | None = None
 
     def verdict(self) -> str:
-        samples = f"{self.validation_samples} held-out samples"
-        if not self.held_out:
-            samples = f"all {self.validation_samples} samples (too few to hold any out)"
-        before, after = self.losses[0], self.losses[self.best_step]
+        samples = f"{self.validation_samples} {'held-out' if self.held_out else 'training'} samples"
+        before, least = self.losses[0], min(self.losses.values())
+        if self.best_step:
+            change = f"fell from {before:.4g} to {self.losses[self.best_step]:.4g}"
+            return f"kept the best state, from step {self.best_step}: the loss on {samples} {change}"
         if self.harmed:
-            return f"training raised the error of {quoted(self.harmed)} on {samples}, so the calibrated model is kept"
-        if self.best_step == 0:
-            return f"training did not beat the calibrated model on {samples} (loss {before:.4g}), so that is kept"
-        change = f"fell from {before:.4g} to {after:.4g}"
-        return f"kept the best state, from step {self.best_step}: the loss on {samples} {change}"
+            finding = f"training raised the error of {quoted(self.harmed)} on {samples}"
+        elif least < before:
+            finding = f"the loss on {samples} fell from {before:.4g} to {least:.4g}, which proves no gain"
+        else:
+            finding = f"training did not beat the calibrated model on {samples} (loss {before:.4g})"
+        return f"{finding}, so the calibrated model is kept; {self.advice}"

@@ -4,7 +4,7 @@ Float weights with their gradients and Adam's averages would take 16 bytes for e
 and the rounding that GPTQ chose stays as it is.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +16,7 @@ from quantize.graph.record import TRAINABLE_VARIABLES, editing_record
 from quantize.graph.roles import Roles
 from quantize.graph.weight_ranges import quantized_weights
 from quantize.operators.grid import NUMPY
+from quantize.optim.gains import GAIN, gain_name
 from quantize.optim.optimizers import LearningRate
 from rewrites.builder import Builder
 from rewrites.editing import prune, replace_value
@@ -26,13 +27,13 @@ from rewrites.values import Array, array_of, name_of, rank_of
 _RATE = 0.006
 # Up to this many weights, training them all takes little memory.
 MOST_WEIGHTS_TO_TRAIN = 1 << 24
-_GAIN = "/scale_gain"
 
 
 def trains_scales(model: ir.Model, saved_variables: Collection[str] | None) -> bool:
     """Whether it is a large, calibrated language model without static activations. A run resumes as it began."""
     if saved_variables is not None:
-        return any(name.endswith(_GAIN) for name in saved_variables)
+        scaled = {name.removesuffix(GAIN) for name in saved_variables if name.endswith(GAIN)}
+        return bool(scaled) and scaled.isdisjoint(saved_variables)
     quantizers = [q for q in quantizers_in(model.graph) if not q.is_fixed]
     is_plain = all(map(_can_freeze, quantizers)) and not has_training_only_parts(model.graph)
     is_large = is_plain and sum(array_of(q.source).size for q in quantizers) > MOST_WEIGHTS_TO_TRAIN
@@ -44,10 +45,6 @@ def _can_freeze(q: Quantizer) -> bool:
     return (
         is_matrix and not q.is_observed and not q.imported and q.grid.num_bits <= 8 and not q.grid.is_float8
     )
-
-
-def _gain_name(quantizer: Quantizer) -> str:
-    return name_of(quantizer.source) + _GAIN
 
 
 def with_frozen_levels(
@@ -62,7 +59,7 @@ def with_frozen_levels(
     # onnxruntime cannot fold an input's default, and so keeps the levels as bytes.
     model.graph.inputs.append(unit := op.initializer("unit_scale", np.float32(1)))
     for quantizer, weight in quantized_weights(model):
-        grid, name = quantizer.grid, _gain_name(quantizer)
+        grid, name = quantizer.grid, gain_name(quantizer)
         low, high = (_as_factors(quantizer, end) for end in quantizer.stored_range())
         levels = grid.count_steps(NUMPY, _in_blocks(quantizer, weight), low, high, False).astype(np.int8)
         gain = op.initializer(name, np.ones(quantizer.stored_range()[0].shape, np.float32).reshape(low.shape))
@@ -102,25 +99,3 @@ def _as_matrix(op: Builder, quantizer: Quantizer, split: ir.Value) -> ir.Value:
     if blocks.inputs % blocks.size == 0:
         return padded
     return op.Slice(padded, [0], [blocks.inputs], [1 - blocks.channel_axis])
-
-
-def with_gains_applied(model: ir.Model, state: Mapping[str, Array]) -> dict[str, Array]:
-    """Replace each gain by the weight and the range that it stands for."""
-    applied, spill = dict(state), Spill()
-    for quantizer in quantizers_in(model.graph):
-        if not quantizer.is_weight or (gain := applied.pop(_gain_name(quantizer), None)) is None:
-            continue
-        # A range cannot change its sign.
-        gain, weight, blocks = (
-            np.maximum(gain, np.float32(1e-3)),
-            array_of(quantizer.source),
-            quantizer.blocks,
-        )
-        by_range = gain.ravel()
-        if blocks is not None:
-            by_range = (gain[:, 0].T if blocks.channel_axis else gain).ravel()
-            gain = blocks.matrix(np.repeat(by_range[:, None], blocks.size, axis=1))
-        applied[name_of(quantizer.source)] = spill.keep(weight * gain)
-        applied |= {name_of(end): array_of(end) * by_range for end in quantizer.range_variables}
-        release_pages()
-    return applied

@@ -1,17 +1,14 @@
 """Splits the samples into training and validation, and shuffles the training samples into batches."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from quantize.calibration.held_out import MOST_HELD_OUT
 from rewrites.values import Array
-
-_HELD_OUT_SHARE = 10
-MOST_HELD_OUT = 512
-# Fewer validation samples than this would pick the best state by chance.
-_FEWEST_HELD_OUT = 8
 
 
 @dataclass(frozen=True)
@@ -22,17 +19,21 @@ class Split:
     seed: int
 
     @classmethod
-    def of(
-        cls, count: int, seed: int, others: int | None = None, fewest: int = 0, most: int = MOST_HELD_OUT
-    ) -> Self:
-        """Split `count` samples. Given `others` validation samples, all train and `validation` indexes those."""
+    def of(cls, count: int, held: int, seed: int, is_fitted: Callable[[int], bool] = lambda _: False) -> Self:
+        """Hold out the first of the samples that calibration holds out for this seed, unless it was fitted on them.
+
+        If there are none, all samples serve for both, and validation proves nothing.
+        """
         order = np.random.default_rng(seed).permutation(count)
-        if others is not None:
-            return cls(order, list(range(others)), held_out=True, seed=seed)
-        held = max(min(count // _HELD_OUT_SHARE, max(most, _FEWEST_HELD_OUT)), fewest)
-        if held < _FEWEST_HELD_OUT:
-            return cls(order, list(range(count)), held_out=False, seed=seed)
-        return cls(order[held:], sorted(order[:held].tolist()), held_out=True, seed=seed)
+        unseen = sorted(itertools.islice(itertools.filterfalse(is_fitted, order.tolist()), held))
+        if not unseen:
+            return cls(order, sorted(order[:MOST_HELD_OUT].tolist()), held_out=False, seed=seed)
+        return cls(order[~np.isin(order, unseen)], unseen, held_out=True, seed=seed)
+
+    @classmethod
+    def beside(cls, count: int, others: int, seed: int) -> Self:
+        """Train on all samples. `validation` indexes the `others`."""
+        return cls(np.random.default_rng(seed).permutation(count), list(range(others)), True, seed)
 
     def batches(self, size: int) -> Iterator[list[int]]:
         """Yield batches of indices forever, shuffling each epoch. A batch may span epochs, and so repeat samples."""

@@ -12,7 +12,6 @@ from quantize.data.next_tokens import IGNORED_LABEL
 from quantize.graph.roles import Roles
 from quantize.optim.objective import LossGraph
 from quantize.runtime.backend import Backend
-from quantize.training.objective import LABEL_WEIGHT
 from quantize.training.options import TrainedLoss, TrainOptions
 from quantize.training.teacher import Teacher
 from rewrites.autodiff import mark_gradient_as_output
@@ -20,6 +19,8 @@ from rewrites.builder import Builder
 from rewrites.errors import QuantizeError
 from rewrites.layers import MASK_MAGNITUDE
 from rewrites.values import Array, find_values, name_of
+
+_LABEL_WEIGHT = 0.1
 
 
 def _vector(dtype: ir.DataType, *shape: int | None) -> ir.Value:
@@ -77,7 +78,7 @@ class TokenObjective:
             own = shares if is_whole else np.full(len(logits), 1 / len(logits), np.float32)
             targets += [logits.reshape(-1, logits.shape[-1]), own]
         if self.kind != "distill" and batch.labels is not None:
-            labels, weight = batch.labels.ravel(), np.float32(LABEL_WEIGHT if targets else 1)
+            labels, weight = batch.labels.ravel(), np.float32(_LABEL_WEIGHT if targets else 1)
             targets += [np.maximum(labels, 0), shares * (labels != IGNORED_LABEL) * weight]
         return targets
 

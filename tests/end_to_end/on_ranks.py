@@ -24,11 +24,15 @@ from tests.training_support import (
     linear_graph,
     normalized_convolution,
     ragged_tokens,
+    residual_layers,
     two_layers,
     vectors,
 )
 
-COMMAND = "quantize model.onnx --data data.npz --weight-bits 3 --calibrator mse --steps 12 --threads 1 --json"
+# Another teacher leaves much to gain in a few steps.
+COMMAND = (
+    "quantize model.onnx --data data.npz --weight-bits 3 --teacher other.onnx --steps 12 --threads 1 --json"
+)
 
 
 def after_steps(graph, data, options, communicator):
@@ -54,6 +58,10 @@ def library(communicator):
     results["corrected"] = initializers(quantize.calibrate(graph, drifting, **shared))
     graph = quantize.create_training_graph(two_layers())
     results["mixed"] = as_proto(quantize.calibrate(graph, vectors(8), average_bits=6, **shared))
+    graph = quantize.create_training_graph(residual_layers(), weight_bits=2, activation_bits=6)
+    results["blocks"] = as_proto(quantize.calibrate(graph, vectors(300), reconstruct_steps=300, **shared))
+    # Here the second rank has no held-out batch.
+    results["few blocks"] = as_proto(quantize.calibrate(graph, vectors(20), reconstruct_steps=10, **shared))
 
     tokens = linear_graph("float[N, T, 4] x", "float[N, T, 3] y")
     options = TrainOptions(1, 13, "cross-entropy", **PLAIN_DESCENT)

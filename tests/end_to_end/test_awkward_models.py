@@ -78,9 +78,9 @@ def test_training_moves_every_parameter_and_lowers_the_error_of_the_export(case)
     """Narrow weights and ranges without corrections leave an error for training to remove."""
     source = FOLDER / f"{case['name']}.onnx"
     data = source.with_suffix(".npz")
-    graph = quantize.create_training_graph(source, weight_bits=4)
+    graph = quantize.create_training_graph(source, weight_bits=2)
     calibrated = quantize.calibrate(graph, data, calibrator="minmax", threads=1)
-    trained = quantize.train(calibrated, data, steps=20, threads=1)
+    trained = quantize.train(calibrated, data, steps=20, validation_data=data, threads=1)
 
     before, after = initializers(calibrated), initializers(trained)
     parameters = quantize.collections(trained)["trainable_variables"]

@@ -14,11 +14,20 @@ import numpy as np
 import onnx
 import pytest
 
+import quantize
 from quantize.cli import main
 from quantize.runtime.ranks import Ranks
 from tests.end_to_end import on_ranks
-from tests.support import images
-from tests.training_support import W, cross_entropy_gradient, logged, ragged_tokens, two_layers, vectors
+from tests.support import images, run_plain, sqnr_db
+from tests.training_support import (
+    W,
+    cross_entropy_gradient,
+    logged,
+    ragged_tokens,
+    residual_layers,
+    two_layers,
+    vectors,
+)
 
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts"))
 # Only so that a deadlock fails the test and does not hang it.
@@ -29,6 +38,7 @@ def launch(folder, *arguments):
     if MPIEXEC is None:
         pytest.skip("needs the packages mpich and mpi4py")
     onnx.save(two_layers(), folder / "model.onnx")
+    onnx.save(two_layers(seed=1), folder / "other.onnx")
     np.savez(folder / "data.npz", **vectors(100))
     command = [MPIEXEC, "-n", "2", sys.executable, "-m", on_ranks.__name__, *arguments]
     settings = {"PYTHONPATH": str(Path(__file__).parents[2]), "MPIEXEC_TIMEOUT": str(DEADLINE_SECONDS)}
@@ -57,6 +67,7 @@ def alone():
 def test_two_ranks(ranks, alone, folder):
     all_hold_the_same(ranks, alone)
     calibration_is_that_of_one_rank(ranks[0], alone)
+    blocks_learn_as_well_as_on_one_rank(ranks[0], alone)
     gradients_are_those_of_one_rank(ranks[0], alone)
     observed_state_is_that_of_the_whole_batch(ranks[0], alone)
     only_the_leader_writes_and_prints(ranks)
@@ -80,6 +91,17 @@ def calibration_is_that_of_one_rank(shared, alone):
         for results in (shared, alone)
     ]
     assert widths[0] == widths[1] and 4 in widths[0]
+
+
+def blocks_learn_as_well_as_on_one_rank(shared, alone):
+    fresh = vectors(1000, seed=1)
+    got, wanted = (
+        sqnr_db(
+            *(run_plain(model, fresh)[0] for model in (residual_layers(), quantize.export(each["blocks"])))
+        )
+        for each in (shared, alone)
+    )
+    assert got > wanted - 0.5
 
 
 def gradients_are_those_of_one_rank(shared, alone):

@@ -11,8 +11,12 @@ from quantize.pipeline.checkpoints.container import FORMAT_VERSION
 
 SAMPLES = sorted(Path(__file__).parent.glob("checkpoint_v*.ckpt"))
 SETTINGS = {"weight_bits": 3, "calibrator": "mse", "steps": 12, "batch_size": 16, "validate_every": 2}
-# When this one was saved, the pattern picked every MatMul, and not only the node of that name.
-MORE_SETTINGS = {"checkpoint_v1_frozen": {"freeze": ["MatMul"]}}
+MORE_SETTINGS = {
+    # When this one was saved, the pattern picked every MatMul, and not only the node of that name.
+    "checkpoint_v1_frozen": {"freeze": ["MatMul"]},
+    # This one stopped between two blocks, and the others after step 7.
+    "checkpoint_v2_blocks": {"reconstruct_steps": 20},
+}
 
 
 def test_the_current_version_has_a_sample():
@@ -25,6 +29,7 @@ def test_a_stored_checkpoint_goes_on_as_the_unbroken_run_did(path, tmp_path):
     options = SETTINGS | {"checkpoint": shutil.copy(path, tmp_path), "callbacks": [results.append]}
     options |= MORE_SETTINGS.get(path.stem, {})
     quantize.quantize_model(path.with_suffix(".onnx"), {"x": recorded["x"]}, **options)
-    assert [result.step for result in results] == [8, 9, 10, 11, 12]
+    done = 0 if "reconstruct_steps" in options else 7
+    assert [result.step for result in results] == list(range(done + 1, 13))
     # Another processor may round a few weights the other way.
-    np.testing.assert_allclose([result.loss for result in results], recorded["losses"][7:], rtol=0.02)
+    np.testing.assert_allclose([result.loss for result in results], recorded["losses"][done:], rtol=0.02)

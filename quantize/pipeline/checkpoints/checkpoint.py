@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from quantize.calibration.options import CalibrationReport
+from quantize.calibration.options import CalibrationReport, ReconstructionReport
 from quantize.optim.fit import FitState
 from quantize.pipeline.checkpoints import container
 from quantize.pipeline.checkpoints.fingerprint import Fingerprint, difference
 from quantize.pipeline.checkpoints.packing import PackedModel
+from quantize.reconstruction.stage import Reconstruction
 from quantize.training.run import Snapshot
 from rewrites.errors import QuantizeError
 from rewrites.saving import WriteError
@@ -27,6 +28,8 @@ class Checkpoint:
     graph: PackedModel
     calibration: CalibrationReport | None
     training: Snapshot | None = None
+    # While this is unfinished, the graph is that of the closed form.
+    reconstruction: Reconstruction | None = None
 
     @classmethod
     def read(cls, path: Path, fingerprint: Fingerprint) -> Self:
@@ -39,17 +42,22 @@ class Checkpoint:
                     "repeat that command, or name another checkpoint to start again"
                 )
             graph = PackedModel(arrays["graph"]["skeleton"], arrays.get("weights", {}), **facts["graph"])
-            calibration = facts["calibration"] and CalibrationReport(**facts["calibration"])
+            calibration = facts["calibration"] and _calibration_from(facts["calibration"])
             training = None if facts["training"] is None else _snapshot_from(facts["training"], arrays)
+            reconstruction = None
+            if (improved := facts.get("improved_blocks")) is not None:
+                reconstruction = Reconstruction(
+                    arrays.get("uncorrected", {}), arrays.get("learned", {}), improved
+                )
         except QuantizeError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise container.damaged(path) from error
-        return cls(fingerprint, graph, calibration, training)
+        return cls(fingerprint, graph, calibration, training, reconstruction)
 
     def write(self, path: Path) -> None:
         graph = self.graph
-        facts = {
+        facts: dict[str, Any] = {
             "fingerprint": self.fingerprint,
             "graph": {"inputs": graph.inputs, "initializers": graph.initializers},
             "calibration": self.calibration and asdict(self.calibration),
@@ -63,8 +71,12 @@ class Checkpoint:
                 "best_step": state.best_step,
                 "losses": state.losses,
                 "contradiction": self.training.contradiction,
+                "is_migrated": self.training.is_migrated,
             }
             arrays |= _sections_of(self.training)
+        if self.reconstruction is not None:
+            facts["improved_blocks"] = self.reconstruction.improved
+            arrays |= {"uncorrected": self.reconstruction.uncorrected, "learned": self.reconstruction.learned}
         try:
             container.write(path, facts, arrays)
         except WriteError as error:
@@ -72,6 +84,11 @@ class Checkpoint:
             raise QuantizeError(
                 f"cannot write the checkpoint '{path}' ({error.reason}); make room and run again{kept}"
             ) from None
+
+
+def _calibration_from(facts: dict[str, Any]) -> CalibrationReport:
+    learned = facts.pop("reconstruction", None)
+    return CalibrationReport(**facts, reconstruction=learned and ReconstructionReport(**learned))
 
 
 def _sections_of(snapshot: Snapshot) -> dict[str, dict[str, Array]]:
@@ -88,9 +105,9 @@ def _snapshot_from(facts: dict[str, Any], sections: dict[str, dict[str, Array]])
     losses = {int(step): loss for step, loss in facts["losses"].items()}
     state = FitState(facts["step"], facts["best_step"], losses, sections.get("best", {}))
     indices = sections["split"]["training"], sections["split"]["judging"]
-    return Snapshot(
-        state, sections["variables"], *indices, sections.get("taught", {}), facts.get("contradiction")
-    )
+    # Version 1 lacks both keys.
+    history = facts.get("contradiction"), facts.get("is_migrated", True)
+    return Snapshot(state, sections["variables"], *indices, sections.get("taught", {}), *history)
 
 
 class CheckpointWriter:
@@ -108,7 +125,14 @@ class CheckpointWriter:
         self._start.write(self.path)
 
     def save(self, training: Snapshot) -> None:
+        self._write(replace(self._start, training=training))
+
+    def save_if_due(self, reconstruction: Reconstruction) -> None:
+        if self.is_due:
+            self._write(replace(self._start, reconstruction=reconstruction))
+
+    def _write(self, checkpoint: Checkpoint) -> None:
         start = time.monotonic()
-        replace(self._start, training=training).write(self.path)
+        checkpoint.write(self.path)
         end = time.monotonic()
         self._due = end + max(_LEAST_SECONDS_APART, _WORK_PER_SAVING * (end - start))

@@ -16,7 +16,7 @@ from rewrites.mapped import Spill, release_pages
 from rewrites.saving import replacing
 from rewrites.values import Array
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAGIC = b"onnx-qat checkpoint "
 _CHECKSUM_BYTES = 32
 _CHUNK_BYTES = 1 << 20
@@ -80,7 +80,7 @@ def _check_version(path: Path, line: bytes) -> None:
     if int(version) > FORMAT_VERSION:
         raise QuantizeError(
             f"the checkpoint '{path}' has format version {int(version)}, and this release reads "
-            f"{FORMAT_VERSION}; upgrade onnx-qat"
+            f"{FORMAT_VERSION}; upgrade onnx-qat, unless the file is damaged"
         )
 
 

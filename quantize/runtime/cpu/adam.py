@@ -17,7 +17,7 @@ def suits_kernel(update: AdamUpdate) -> bool:
 def add_adam_kernel(op: Builder, state: State, update: AdamUpdate) -> None:
     """Add the kernel, which updates the averages in place, and the variable too where that is safe."""
     variable, rate, factor = update.variable, update.rate.astype(np.float32), update.factor
-    in_place = _is_unread_after(update.gradient, variable)
+    in_place = update.projection is None and _is_unread_after(update.gradient, variable)
     averages = [state.zeros(op, f"optimizer/{variable.name}/{name}", variable) for name in ("mean", "square")]
     done, *following = op.custom(
         "AdamUpdate",
@@ -34,7 +34,8 @@ def add_adam_kernel(op: Builder, state: State, update: AdamUpdate) -> None:
         state.in_place.add(name_of(variable))
         state.completion_flags.append(done)
     else:
-        state.update(op, variable, *following)
+        (moved,) = following
+        state.update(op, variable, moved if update.projection is None else update.projection(moved))
 
 
 def _is_unread_after(gradient: ir.Value, variable: ir.Value) -> bool:

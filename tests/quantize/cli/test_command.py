@@ -51,7 +51,7 @@ def test_quantize_reports_what_it_wrote(summary, folder):
     assert report["output_bytes"] == Path("out.onnx").stat().st_size
     assert (report["steps"], report["resumed_from"], report["ranks"], report["loss"]) == (10, 0, 1, "both")
     assert report["trained_parameters"] == (8 * 27 + 8) + (8 * 9 + 8) + (8 * 8 + 8) + (5 * 8 + 5)
-    assert (report["samples"], report["measured_on"], report["float_accuracy"]) == (10, "held-out", 1.0)
+    assert (report["samples"], report["measured_on"], report["float_accuracy"]) == (20, "held-out", 1.0)
 
 
 @pytest.mark.parametrize("calibrator", [pytest.param("auto", marks=pytest.mark.full), "minmax"])

@@ -200,7 +200,7 @@ def test_where_files_lie_and_how_the_result_is_stored_do_not_matter(saved):
 
 
 def test_a_later_version_is_refused(saved):
-    FILE.write_bytes(saved.replace(b"checkpoint 1", b"checkpoint 2", 1))
+    FILE.write_bytes(saved.replace(b"checkpoint %d" % container.FORMAT_VERSION, b"checkpoint 99", 1))
     with pytest.raises(QuantizeError, match="upgrade onnx-qat"):
         run()
 

@@ -30,6 +30,7 @@ from tests.support import (
     small_cnn,
     sqnr_db,
 )
+from tests.training_support import divergence_of
 
 
 def by_onnxruntime(folder, model, data, **options):
@@ -252,8 +253,8 @@ def test_fine_tuning_moves_the_weights_and_keeps_the_scales(tmp_path, source):
     (wanted,) = run_plain(small_cnn(), unseen)
     if source == "teacher":
         tuned = quantize.quantize_model(coarse, data, steps=100, teacher=small_cnn())
-        before, after = (sqnr_db(wanted, run_plain(each, unseen)[0]) for each in (coarse, tuned))
-        assert after > before + 1
+        before, after = (divergence_of(small_cnn(), each, unseen) for each in (coarse, tuned))
+        assert after < before / 3
     else:
         labels = run_plain(small_cnn(), data)[0].argmax(1)
         tuned = quantize.quantize_model(coarse, data | {"labels": labels}, steps=100)

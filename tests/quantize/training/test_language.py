@@ -152,7 +152,8 @@ def test_a_checkpoint_with_batches_of_64_resumes_without_the_flag(graph, tmp_pat
 
 def test_a_small_model_trains_all_its_weights(graph, monkeypatch):
     monkeypatch.undo()
-    trainer = quantize.Trainer(graph, IDS, quantize.TrainOptions(4, batch_size=8, validation_data=UNSEEN))
+    options = quantize.TrainOptions(4, batch_size=8, learning_rate=0.01, validation_data=UNSEEN)
+    trainer = quantize.Trainer(graph, IDS, options)
     *_, last = trainer
     trained, wanted = trainer.to_model(best=False), logits_of(optimum_decoder(TINY), UNSEEN)
     error = divergence(wanted, logits_of(quantize.export(trained), UNSEEN))

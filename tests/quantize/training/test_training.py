@@ -8,9 +8,8 @@ from quantize import QuantizeError, Session
 from quantize.data import DataOptions
 from quantize.pipeline.job import Job
 from quantize.training.options import TrainOptions
-from quantize.training.split import Split
 from tests.support import as_proto, images, initializers, normal, parse, run_plain, small_cnn, sqnr_db
-from tests.training_support import calibrated, two_layers, vectors
+from tests.training_support import calibrated, divergence_of, two_layers, vectors
 
 
 def report_of(graph, data, **options):
@@ -29,7 +28,10 @@ def gain_db(model, before, after, data):
 def test_default_learning_rates_improve_the_export_on_new_data(optimizer):
     graph = calibrated(small_cnn(), images(256), activation_bits=5)
     trained = quantize.train(graph, images(256), steps=60, optimizer=optimizer)
-    assert gain_db(small_cnn(), graph, trained, images(256, seed=7)) > 3
+    before, after = (
+        divergence_of(small_cnn(), quantize.export(each), images(256, seed=7)) for each in (graph, trained)
+    )
+    assert after < before / 3
 
 
 @pytest.mark.parametrize("ending", ["Identity", "Softmax", "LogSoftmax", "Sigmoid", "Tanh"])
@@ -52,7 +54,8 @@ def test_cross_entropy_is_that_of_the_probabilities(ending, form):
     data, classes = vectors(40), np.arange(40) % 6
     graph = calibrated(two_layers(f"y = {ending} (z)"), data)
     labels = classes if form == "indices" else np.eye(6, dtype=np.float32)[classes]
-    report = report_of(graph, data | {"labels": labels}, steps=1, loss="cross-entropy")
+    labelled = data | {"labels": labels}
+    report = report_of(graph, labelled, steps=1, loss="cross-entropy", validation_data=labelled)
     y = Session(quantize.create_eval_graph(graph)).run(data)["y"].astype(np.float64)
     probabilities = y if ending == "Softmax" else np.exp(y) / np.exp(y).sum(1, keepdims=True)
     assert report.losses[0] == pytest.approx(-np.log(probabilities[np.arange(40), classes]).mean(), rel=1e-4)
@@ -79,7 +82,9 @@ def test_updates_follow_the_textbook_whatever_batch_size_the_model_fixes(optimiz
     model = parse(f"g (float[{batch}, 4] x) => (float[{batch}, 3] y) {{ y = MatMul (x, w) }}", w=w)
     graph = quantize.create_training_graph(model, quant_delay=100)
     options = {"loss": "cross-entropy", "optimizer": optimizer, "learning_rate": rate, "schedule": "constant"}
-    trained = quantize.train(graph, {"x": x, "labels": labels}, steps=3, batch_size=16, **options)
+    trainer = quantize.Trainer(graph, {"x": x, "labels": labels}, TrainOptions(3, 16, **options))
+    assert len(list(trainer)) == 3
+    trained = trainer.to_model(best=False)
     mean = square = 0
     for step in (1, 2, 3):
         scores = np.exp(x @ w)
@@ -130,7 +135,7 @@ def test_training_that_only_harms_hands_back_the_calibrated_graph(caplog):
     with caplog.at_level(logging.WARNING, "onnx_qat"):
         trained = quantize.train(graph, images(100), steps=10, learning_rate=1.0)
     np.testing.assert_equal(initializers(trained), initializers(graph))
-    assert "did not beat the calibrated model on 10 held-out samples" in caplog.text
+    assert "did not beat the calibrated model on 20 held-out samples" in caplog.text
 
 
 def test_the_reported_loss_is_that_of_the_graph_handed_back_and_the_teacher_survives_a_file(tmp_path):
@@ -164,11 +169,3 @@ def test_what_lies_behind_an_operator_without_a_gradient_stays_frozen():
     assert (report.frozen, report.trained_parameters) == (["w"], 24 * 6 + 6)
     assert "CDist node 'rows'" in report.obstacles[0]
     assert report.best_step > 0
-
-
-@pytest.mark.parametrize(("count", "held"), [(1, 0), (79, 0), (80, 8), (1000, 100), (60000, 512)])
-def test_a_tenth_is_held_out_and_never_trained_on(count, held):
-    split = Split.of(count, seed=0)
-    drawn = set(next(split.batches(2 * count)))
-    assert (split.held_out, len(drawn)) == (held > 0, count - held)
-    assert set(split.validation) == (set(range(count)) - drawn if held else drawn)

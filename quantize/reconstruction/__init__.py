@@ -1,0 +1,1 @@
+"""Internal: learning the rounding block by block, after calibration."""
