@@ -36,7 +36,7 @@ def open_step(graph: Path, data: Path, batch_size: int, threads: int) -> Callabl
     probes = list(samples.batches(range(len(samples)), batch_size))
     objective = BuiltInObjective(model, samples, probes, options, backend)
     singles = list(samples.batches(range(BATCHES), 1))
-    copy = trainable_copy(model, (), singles, backend)
+    copy = trainable_copy(model, (), singles, backend, follows_float=True)
     measured = measure_rates(copy.model, objective, copy.units, singles, batch_size, backend)
     step = Step(
         copy.model,

@@ -1,18 +1,20 @@
-"""Run the accuracy trials, and write their tables into docs/accuracy.md and the README."""
+"""Run the accuracy trials, and write their tables into the manual and the README."""
 
 import argparse
 import json
 import re
 import tempfile
 import time
+from collections import defaultdict
 from fnmatch import fnmatchcase
 from pathlib import Path
+from statistics import fmean
 
 from benchmarks.accuracy import language
 from benchmarks.accuracy.scoring import latency, score
 from benchmarks.accuracy.trials import CALIBRATORS, LANGUAGE_MODELS, MAIN_MODELS, OTHER_MODELS, Trial, trials
 
-PAGES = [Path(__file__).parents[2] / name for name in ("docs/accuracy.md", "README.md")]
+PAGES = [Path(__file__).parents[2] / name for name in ("docs/accuracy.md", "docs/training.md", "README.md")]
 COLUMNS = {
     "accuracy": ".2f",
     "float accuracy": ".2f",
@@ -41,9 +43,8 @@ HEADLINES = {
     "DINOv2-small": "defaults/dinov2/defaults",
     "MiniLM": "eight/minilm/onnx-qat",
     "MiniLM, without data": "defaults/minilm/no data",
-    "ResNet-18, 4-bit weights, `--reconstruct`": "four/resnet18/W4A8, --reconstruct",
-    "DistilBERT, 4-bit weights, `--reconstruct`": "four/distilbert/W4A8, --reconstruct",
-    "Fashion-MNIST net, all 4 bits, 300 steps": "four/fashion/W4A4, 300 steps, labels",
+    "MobileNetV2, 4-bit weights, `--reconstruct`, 500 samples": "four/mobilenetv2/W4A8 --reconstruct",
+    "DistilBERT, 4-bit weights, `--reconstruct`": "four/distilbert/W4A8 --reconstruct",
 }
 
 Results = dict[str, dict[str, float]]
@@ -84,10 +85,25 @@ def headlines(results: Results) -> str:
     return markdown(rows)
 
 
+def over_seeds(found: dict[tuple[str, str], dict[str, float]]) -> str:
+    runs = defaultdict(list)
+    for (model, setting), figures in found.items():
+        runs[model, *setting.split("; ")[:-1]].append(figures)
+    rows = [["model", "bits", "samples", "flags", "agreement", "accuracy", "KL", "seconds"]]
+    for names, each in runs.items():
+        agreements = [figures["agreement"] for figures in each]
+        spread = f"{fmean(agreements):.1f} ({min(agreements):.1f} to {max(agreements):.1f})"
+        means = (format(fmean(figures[c] for figures in each), COLUMNS[c]) for c in rows[0][-3:])
+        rows.append([*names, spread, *means])
+    return markdown(rows)
+
+
 def table(name: str, results: Results) -> str:
     if name == "headlines":
         return headlines(results)
     found = {(t.model, t.setting): results[t.key] for t in trials() if t.table == name and t.key in results}
+    if name == "training":
+        return over_seeds(found)
     if name == "calibrators":
         cells = {key: f"{figures['dB']:.1f}" for key, figures in found.items()}
         rows = [[model, *(cells.get((model, each), "") for each in CALIBRATORS)] for model in MAIN_MODELS]

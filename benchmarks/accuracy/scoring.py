@@ -38,6 +38,8 @@ def score(folder: Path, quantized: Path, data: Path, runtime: Runtime) -> dict[s
     with np.load(data) as arrays:
         if "labels" in arrays:
             figures["agreement"] = 100 * np.mean(got.argmax(1) == wanted.argmax(1))
+            p, q = (z - np.logaddexp.reduce(z, axis=1, keepdims=True) for z in (wanted, got))
+            figures["KL"] = np.mean((np.exp(p) * (p - q)).sum(axis=1))
             figures["accuracy"] = 100 * np.mean(got.argmax(1) == arrays["labels"])
             figures["float accuracy"] = 100 * np.mean(wanted.argmax(1) == arrays["labels"])
         else:

@@ -24,6 +24,7 @@ LANGUAGE_MODELS = ("smollm2", "smollm2-optimum", "distilgpt2", "pythia")
 CALIBRATORS = ("auto", "minmax", "ema", "percentile", "mse", "entropy")
 RANDOM_ASSIGNMENTS = 10
 AVERAGE_BITS = 5
+SEEDS = 3
 
 
 @dataclass(frozen=True)
@@ -83,20 +84,7 @@ def trials() -> Iterator[Trial]:
         yield Trial("defaults", model, "defaults", ours())
     yield Trial("defaults", "efficientnet", "--activation-bits 8", ours(activation_bits=8))
     yield Trial("defaults", "minilm", "no data", ours(None))
-    for model in ("resnet18", "distilbert"):
-        yield Trial("four", model, "W4A8, --reconstruct", ours("train.npz", weight_bits=4, reconstruct=True))
-    yield Trial(
-        "four",
-        "fashion",
-        "W4A8, 300 steps, no labels",
-        ours("train.npz", weight_bits=4, steps=300, loss="distill"),
-    )
-    both = {"weight_bits": 4, "activation_bits": 4}
-    yield Trial("four", "fashion", "W4A4, calibration only", ours("train.npz", **both))
-    yield Trial(
-        "four", "fashion", "W4A4, 300 steps, no labels", ours("train.npz", steps=300, loss="distill", **both)
-    )
-    yield Trial("four", "fashion", "W4A4, 300 steps, labels", ours("train.npz", steps=300, **both))
+    yield from training_trials()
     yield Trial("targets", "resnet18", "openvino, in OpenVINO", ours(target="openvino"), runtime=openvino)
     yield Trial("targets", "resnet18", "--format qoperator", ours(format="qoperator"))
     yield Trial("targets", "distilbert", "W4, --block-size 32", ours(weight_bits=4, block_size=32))
@@ -108,6 +96,48 @@ def trials() -> Iterator[Trial]:
             write = ours(calibrator=calibrator, min_agreement=0)
             yield Trial("calibrators", model, calibrator, write, scored_on="validation.npz")
     yield from language_trials()
+
+
+def on_first(count: int, labelled: bool, **options: Any) -> Callable[[Path, Path], None]:
+    def write(folder: Path, output: Path) -> None:
+        arrays = np.load(folder / "train.npz")
+        data = {name: arrays[name][:count] for name in arrays if labelled or name != "labels"}
+        quantize.save(quantize.quantize_model(folder / "model.onnx", data, **options), output)
+
+    return write
+
+
+def training_trials() -> Iterator[Trial]:
+    steps, long_run = {"steps": 300}, {"steps": 3000}
+    short, learned = {"steps": 200, "batch_size": 8}, {"reconstruct": True}
+    for model, bits, count, labelled, settings in (
+        ("fashion", (8, 8), 20000, True, [{}, steps]),
+        ("fashion", (4, 4), 512, False, [{}, steps, learned]),
+        ("fashion", (4, 4), 20000, True, [{}, steps, long_run]),
+        ("fashion", (2, 4), 512, False, [{}, steps, learned]),
+        ("fashion", (2, 4), 20000, True, [{}, steps, long_run, learned | {"steps": 2000}]),
+        ("mobilenetv2", (4, 8), 500, False, [{}, short]),
+        ("resnet18", (4, 4), 500, False, [{}, short]),
+    ):
+        for options, seed in itertools.product(settings, range(SEEDS)):
+            given = {"weight_bits": bits[0], "activation_bits": bits[1], "seed": seed} | options
+            samples = f"{count:,}{' labelled' if labelled else ''}"
+            setting = f"W{bits[0]}A{bits[1]}; {samples}; {_flags(options)}; {seed}"
+            yield Trial("training", model, setting, on_first(count, labelled, **given))
+    poor_start = {"calibrator": "mse", "steps": 200, "batch_size": 16}
+    for model, bits, count, settings in (
+        ("mobilenetv2", (4, 8), 500, [{}, poor_start, learned]),
+        ("resnet18", (4, 4), 500, [{}, learned]),
+        ("distilbert", (4, 8), 128, [{}, learned]),
+    ):
+        for options in settings:
+            write = on_first(count, False, weight_bits=bits[0], activation_bits=bits[1], **options)
+            yield Trial("four", model, f"W{bits[0]}A{bits[1]} {_flags(options)}".strip(), write)
+
+
+def _flags(options: dict[str, Any]) -> str:
+    flags = (f"--{name.replace('_', '-')} {value}".removesuffix(" True") for name, value in options.items())
+    return " ".join(flags)
 
 
 def language_trials() -> Iterator[Trial]:

@@ -19,8 +19,10 @@ from rewrites.values import Array
 
 # The columns of one block are updated one by one; across blocks, a matrix product does it.
 _BLOCK = 64
-# Below 7 bits, each row takes the best of these fractions of its full range.
-_RANGE_SHARES = (1.0, 0.85, 0.72, 0.61, 0.52, 0.44)
+# Below 7 bits, each row takes the best of several ranges, from its full one down to this share of it.
+_SMALLEST_SHARE = 0.44
+# A short row tries more, as some scale will happen to put all its weights near levels.
+_FEWEST_RANGES, _MOST_RANGES, _RANGES_TIMES_INPUTS = 6, 64, 3072
 # The projection constrains at most this many of a row's largest weights, in this many passes over them.
 _MOST_CLIPPED, _ROUNDS = 48, 4
 # Rows round independently, so a large weight goes in parts of about this many elements.
@@ -140,7 +142,8 @@ def round_rows(grid: Grid, rows: Array, runs: _Runs, block_size: int | None) -> 
 def _round_channels(grid: Grid, rows: Array, runs: _Runs) -> tuple[Array, Array]:
     peaks = np.abs(rows).max(axis=2, keepdims=True)
     best, best_highs, least = np.empty_like(rows), peaks.copy(), np.full(rows.shape[:2], np.inf)
-    for share in _RANGE_SHARES if grid.num_bits < FINE_GRID_BITS else _RANGE_SHARES[:1]:
+    count = min(max(_RANGES_TIMES_INPUTS // rows.shape[2], _FEWEST_RANGES), _MOST_RANGES)
+    for share in np.geomspace(1, _SMALLEST_SHARE, count if grid.num_bits < FINE_GRID_BITS else 1):
         highs = peaks * np.float32(share)
         scales = grid.scale(NUMPY, -highs, highs)
         parts = [each.round(rows[..., run], scales, grid.levels) for run, each in runs]

@@ -22,12 +22,11 @@ from quantize.calibration.precision.without_data import choice_without_data
 from quantize.calibration.ranges import set_activation_ranges, set_weight_ranges
 from quantize.calibration.sensitivity import SAMPLES_TO_PROBE
 from quantize.calibration.source import Source
-from quantize.graph.modes import has_training_only_parts
-from quantize.graph.quantizer import Quantizer, quantizers_in, thread_state, unthread_state
+from quantize.graph.modes import freeze_ranges, has_training_only_parts
+from quantize.graph.quantizer import Quantizer, quantizers_in
 from quantize.graph.record import LEARNED_RANGES, Record, editing_record
 from quantize.metrics.fidelity import worst_excess
 from quantize.targets.registry import target_of
-from rewrites.editing import prune
 from rewrites.errors import QuantizeError
 from rewrites.values import Array, name_of
 
@@ -39,6 +38,8 @@ _SAMPLES_TO_MEASURE, _SAMPLES_TO_CORRECT, _SAMPLES_TO_RECONSTRUCT = 32, 128, 512
 _BUDGETS = (0.5, 0.12, 0.0)
 # An attempt that misses the tolerances takes the place of a faster one only if it has this much less error.
 _LEAST_GAIN = 1.5
+# Up to this width, the lowest level gains over half a decibel, which is worth an uneven grid.
+_FEW_BITS = 4
 
 # It says how a calibrated graph stands to the user's gate. All ranks call it.
 Acceptance = Callable[[ir.Model], Standing]
@@ -76,10 +77,10 @@ def calibrate_in_place(
     if options.average_bits is not None:
         narrowed = narrow_to_budget(model, options.average_bits, source.at_most(SAMPLES_TO_PROBE))
         report.narrowed = [name_of(quantizer.x) for quantizer in narrowed]
-    if options.reconstruct:
+    if corrects or options.reconstruct:
+        most_bits = FINE_GRID_BITS - 1 if options.reconstruct else _FEW_BITS
         for quantizer in weights:
-            # With so few levels, one more level gains over half a decibel.
-            if quantizer.grid.signed and quantizer.grid.num_bits < FINE_GRID_BITS:
+            if quantizer.grid.signed and quantizer.grid.num_bits <= most_bits:
                 quantizer.set_grid(replace(quantizer.grid, narrow_range=False))
     _stop_observing(graph, set_activation_ranges(model, activations, options.calibrator, source))
 
@@ -241,11 +242,8 @@ def _is_correctable(graph: ir.Graph, record: Record, options: CalibrateOptions) 
 
 def _stop_observing(graph: ir.Graph, searched: list[Quantizer]) -> None:
     """Freeze the searched ranges, which observing would overwrite. Except for TensorFlow's, training learns them."""
+    freeze_ranges(graph, searched)
     with editing_record(graph) as record:
-        unthread_state(graph, record)
         for quantizer in searched:
-            quantizer.freeze()
             if quantizer.grid.rounding != "tensorflow":
                 record.add_to(LEARNED_RANGES, *map(name_of, quantizer.range_variables))
-        thread_state(graph, record)
-        prune(graph, keep=record.originals.values())

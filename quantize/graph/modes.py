@@ -4,13 +4,13 @@ What only training needs sits in the first branch of marked Where nodes, so the 
 by removing nodes.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 
 import numpy as np
 import onnx_ir as ir
 
 from quantize.graph.bias import rounded_biases
-from quantize.graph.quantizer import Quantizer, quantizers_in, unthread_state
+from quantize.graph.quantizer import Quantizer, quantizers_in, thread_state, unthread_state
 from quantize.graph.record import GLOBAL_VARIABLES, Record, editing_record, model_outputs
 from rewrites.builder import Builder
 from rewrites.collector import collector_paused
@@ -65,6 +65,16 @@ def leave_training(graph: ir.Graph, still_observes: Callable[[Quantizer], bool] 
                 quantizer.freeze()
         prune(graph, keep=record.originals.values())
     graph.sort()
+
+
+def freeze_ranges(graph: ir.Graph, quantizers: Iterable[Quantizer]) -> None:
+    """Let these quantizers stop observing. The others go on."""
+    with editing_record(graph) as record:
+        unthread_state(graph, record)
+        for quantizer in quantizers:
+            quantizer.freeze()
+        thread_state(graph, record)
+        prune(graph, keep=record.originals.values())
 
 
 def remove_rounding(op: Builder, keep: Container[Quantizer] = ()) -> None:

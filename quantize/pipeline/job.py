@@ -123,8 +123,8 @@ class Job:
         # The jobs for the decoders of one folder share this.
         self.lessons: Lessons = {}
         self.has_resumed = False
-        # How many samples the steps after calibration take together.
-        self._trained = 0
+        # The indices of the samples that training validated on.
+        self.validated: list[int] = []
         self.alignment = Alignment(original, self._backend)
         if rewriting is not None:
             require_format(model, rewriting.format)
@@ -185,9 +185,7 @@ class Job:
         report, unfinished = self._calibrate(options)
         if unfinished is not None:
             self._reconstruct(options, unfinished, None)
-        # Training may come with other data, or with another seed.
-        fitted = self._sources(options.seed)[0].at_most(options.calibration_samples)
-        remember_fitted(self.model.graph, self.samples, fitted.indices)
+        self._remember_fitted(options)
         # A user who asks for few bits expects a loss, which training is to make up for.
         if has_free_widths and options.average_bits is None:
             held_out = self._sources(options.seed)[1].at_most(_SAMPLES_TO_WARN)
@@ -195,10 +193,15 @@ class Job:
                 logger.warning("the graph is far from the float model in %s; train it", quoted(far))
         return report
 
+    def _remember_fitted(self, options: CalibrateOptions) -> None:
+        """Training may come with other data or another seed, or hold out more samples than calibration did."""
+        fitted = self._sources(options.seed)[0].at_most(options.calibration_samples)
+        remember_fitted(self.model.graph, self.samples, fitted.indices)
+
     def held_out(self, seed: int) -> list[int]:
         """Return the samples that calibration did not see, or that it will not see if it is still to come."""
         count, report = len(self.samples), self.calibration
-        held = held_out_count(count, self.holds_out_for_gate, self._trained)
+        held = held_out_count(count, self.holds_out_for_gate)
         return hold_out(count, report.held_out_samples if report else held, seed)
 
     def _sources(self, seed: int) -> tuple[Source, Source]:
@@ -208,7 +211,9 @@ class Job:
         source = replace(self.source(1, seed), indices=seen)
         return source, replace(source, indices=unseen or seen)
 
-    def _calibrate(self, options: CalibrateOptions) -> tuple[CalibrationReport, Reconstruction | None]:
+    def _calibrate(
+        self, options: CalibrateOptions, steps_follow: bool = False
+    ) -> tuple[CalibrationReport, Reconstruction | None]:
         """Calibrate in closed form. If blocks are to be learned, also return the state that that starts from."""
         require_variation(self.samples)
         source, held_out = self._sources(options.seed)
@@ -221,7 +226,7 @@ class Job:
                 held_out,
                 self.accepts,
                 self.lessons,
-                steps_follow=self._trained > 0,
+                steps_follow,
             )
         self.model = self.alignment.unpinned(model)
         report.held_out_samples = len(self.samples) - len(source.indices)
@@ -259,6 +264,7 @@ class Job:
             while not loop.is_over:
                 loop.step()
         report, best = loop.run.outcome()
+        self.validated = loop.run.split.validation
         del loop
         gc.collect()
         write_state(self.model, best)
@@ -301,8 +307,10 @@ class Job:
             self.model, self.calibration = found.graph.unpack(), found.calibration
             self.has_resumed, unfinished = True, found.reconstruction
         elif calibration or not self._is_calibrated():
-            self._trained = options.samples_taken(self.samples)
-            _, unfinished = self._calibrate(calibration or CalibrateOptions(seed=options.seed))
+            chosen = calibration or CalibrateOptions(seed=options.seed)
+            _, unfinished = self._calibrate(chosen, steps_follow=options.steps > 0)
+            if options.steps:
+                self._remember_fitted(chosen)
         if unfinished is not None and calibration is not None:
             writer = self._writer(path, fingerprint, found)
             if writer is not None and found is None:

@@ -10,7 +10,6 @@ from typing import Any, Self
 import onnx_ir as ir
 import onnxruntime as ort
 
-from quantize.calibration.held_out import hold_out
 from quantize.calibration.options import FINE_GRID_BITS, CalibrateOptions, CalibrationReport, Standing
 from quantize.calibration.source import spread_sample
 from quantize.data import Samples
@@ -165,7 +164,7 @@ class Quantization:
         if job.validation is not None:
             unseen = list(range(count))
         elif training is not None:
-            unseen = hold_out(count, training.validation_samples, seed) if training.held_out else []
+            unseen = job.validated if training.held_out else []
         else:
             unseen = job.held_out(seed)
         indices = unseen or list(range(count))

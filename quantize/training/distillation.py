@@ -17,7 +17,7 @@ from rewrites.values import Array, find_values
 
 _TINY = float(np.finfo(np.float32).tiny)
 # A softmax ignores an offset, and a cosine a length, but a user of the numbers may not. This holds them in place.
-_ANCHOR = 0.1
+_ANCHOR = 0.5
 # An element that is this many variances from its channel's centre counts relative to its own size.
 _FAR_OUT = 16
 
@@ -128,9 +128,7 @@ def _terms_for(graph: ir.Graph, head: Head, fidelity: Fidelity, outputs: list[Ar
         return [Divergence(head.activation, head.axis, softens=has_classes)]
     variance = variance_of(outputs)
     if has_classes:
-        # Without a name or an ArgMax that says so, they only look like logits.
-        anchor = _ANCHOR if head.kind == "classes" else 1.0
-        return [Divergence(None, axis, softens=True), SquaredError(variance, weight=anchor)]
+        return [Divergence(None, axis, softens=True), SquaredError(variance, weight=_ANCHOR)]
     if isinstance(measure, EmbeddingMeasure):
         return [CosineDistance(measure.variance()), SquaredError(variance, weight=_ANCHOR)]
     if isinstance(measure, ChannelMeasure) and axis is not None and _has_fixed_size(graph, head, axis):

@@ -136,9 +136,6 @@ class TrainOptions:
             return max(samples.within_tokens(DEFAULT_BATCH_SIZE, DEFAULT_TOKENS), ranks)
         return self.batch_size or DEFAULT_BATCH_SIZE
 
-    def samples_taken(self, samples: Samples) -> int:
-        return self.steps * self.batch_size_for(samples)
-
     def fit_settings(self, batch_size: int) -> FitSettings:
         given = {each.name: getattr(self, each.name) for each in fields(FitSettings)}
         return replace(FitSettings(**given), batch_size=batch_size)

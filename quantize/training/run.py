@@ -116,6 +116,10 @@ class Run:
         self.fit = Fit(self._trained, self._objective, rates, self._feed, settings, backend, ranks, resumed)
         self._first_report = self._report_at_start(frozen)
 
+    @property
+    def _follows_float(self) -> bool:
+        return self._objective.kind in ("distill", "both") and self.options.teacher is None
+
     def _objective_for(self, options: TrainOptions, saved: Snapshot | None) -> TrainingObjective:
         if options.loss_graph is not None:
             return CustomObjective(self.model, self._feed.samples, options, self._backend)
@@ -133,7 +137,7 @@ class Run:
         self, options: TrainOptions, frozen: set[str], freezes_levels: bool
     ) -> tuple[ir.Model, dict[str, LearningRate]]:
         probes = self._feed.single_probes(_SAMPLES_FOR_RATES)
-        copy = trainable_copy(self.model, frozen, probes, self._backend)
+        copy = trainable_copy(self.model, frozen, probes, self._backend, self._follows_float)
         # A user's loss may have any offset, so its size says nothing. Distillation then sets the rates.
         objective = self._objective if options.loss_graph is None else self._built_in(options)
         units = {
@@ -217,8 +221,7 @@ class Run:
         if report.best_step and (report.held_out or self._is_migrated):
             report.gain = gain_beyond_chance(report.loss, self._figures({}), self._figures(best))
         # The loss of a language model is the measure itself.
-        follows_float = report.loss in ("distill", "both") and self.options.teacher is None
-        can_measure = follows_float and not self._trains_scales
+        can_measure = self._follows_float and not self._trains_scales
         before = self._errors(self.model) if can_measure and report.gain != "accuracy" else {}
         if report.gain and before:
             write_state(trained := self.model.clone(), best)
@@ -258,7 +261,8 @@ def _split(
         return Split(saved.training, saved.validation.tolist(), held_out, seed)
     if validation is not None:
         return Split.beside(len(samples), len(validation), seed)
-    held = held_out_count(len(samples), for_a_gate=False, trained=options.samples_taken(samples))
+    trained = options.steps * options.batch_size_for(samples)
+    held = held_out_count(len(samples), for_a_gate=False, trained=trained)
     held = max(min(held, max(samples.within_tokens(held, _TOKENS_TO_VALIDATE), 2 * FEWEST_HELD_OUT)), fewest)
     return Split.of(len(samples), held, seed, recall_fitted(model.graph, samples))
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from quantize.data import Batch
 from quantize.graph.merged import first_step_of
+from quantize.graph.modes import freeze_ranges, has_training_only_parts
 from quantize.graph.quantizer import Quantizer, quantizers_in
 from quantize.graph.record import Record, editing_record
 from quantize.graph.weight_ranges import refresh_weight_ranges
@@ -26,12 +27,16 @@ class Trainable:
 
 
 def trainable_copy(
-    model: ir.Model, frozen: Collection[str], probes: Sequence[Batch], backend: Backend
+    model: ir.Model, frozen: Collection[str], probes: Sequence[Batch], backend: Backend, follows_float: bool
 ) -> Trainable:
     """Return a copy that computes the same, in which gains take the place of the weights' learned ranges."""
     copy = first_step_of(model).clone()
     units = {name: unit for name, unit in units_of(copy, probes, backend).items() if name not in frozen}
     op, corrected = Builder(copy.graph, "gain"), Record.of(copy.graph).originals
+    if corrected and follows_float and not has_training_only_parts(copy.graph):
+        # A moving average would shrink these ranges to those of a usual batch, and clip what calibration kept.
+        activations = (q for q in quantizers_in(copy.graph) if not q.is_weight and q.is_observed)
+        freeze_ranges(copy.graph, [q for q in activations if q.grid.rounding != "tensorflow"])
     for quantizer in list(scalable_weights(copy.graph)):
         if quantizer.source.name in corrected:
             _centre(quantizer)

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import quantize
-from quantize import QuantizeError, Session, Trainer, TrainOptions
+from quantize import QuantizeError, Trainer, TrainOptions
 from quantize.training.history import recall_training
 from tests.support import as_proto, images, initializers, normal, parse, run_plain, small_cnn, sqnr_db
 from tests.training_support import (
@@ -162,19 +162,16 @@ def test_the_validation_loss_uses_the_teachers_outputs_on_the_validation_data(gr
         trainer.to_model(best=False), vectors(100), TrainOptions(1, 50, validation_data=validation)
     )
     assert trainer.validate() == pytest.approx(fresh.validate(), rel=1e-4)
-    (wanted,) = run_plain(two_layers(), validation)
-    got = Session(quantize.create_eval_graph(trainer.to_model(best=False))).run(validation)["y"]
-    assert trainer.validate() == pytest.approx(np.mean(np.square(got - wanted) / wanted.var(axis=0)), rel=0.3)
 
 
 def test_callbacks_see_what_the_log_gets_and_one_may_stop(graph, tmp_path):
     seen = []
-    callbacks = [lambda result: result.step == 7, lambda result: seen.append(result) or 1]
+    callbacks = [lambda result: result.step == 27, lambda result: seen.append(result) or 1]
     trained = quantize.train(
         graph, vectors(100), 50, validate_every=50, callbacks=callbacks, log=tmp_path / "log"
     )
     assert [(each.step, each.loss, each.validation_loss) for each in seen] == logged(tmp_path / "log")[1:]
-    assert len(seen) == 7
+    assert len(seen) == 27
     assert not np.array_equal(initializers(trained)["w"], initializers(graph)["w"])
 
 

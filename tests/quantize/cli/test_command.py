@@ -54,10 +54,14 @@ def test_quantize_reports_what_it_wrote(summary, folder):
     assert (report["samples"], report["measured_on"], report["float_accuracy"]) == (20, "held-out", 1.0)
 
 
-@pytest.mark.parametrize("calibrator", [pytest.param("auto", marks=pytest.mark.full), "minmax"])
-def test_the_stages_give_the_same_file_as_the_whole(summary, calibrator):
-    summary(f"{QUANTIZE} --weight-bits 2 --activation-bits 5 --steps 6 --seed 3 --calibrator {calibrator}")
-    summary("prepare model.onnx --weight-bits 2 --activation-bits 5 -o 1.onnx")
+@pytest.mark.parametrize(
+    ("calibrator", "delay"), [pytest.param("auto", "", marks=pytest.mark.full), ("minmax", "--quant-delay 1")]
+)
+def test_the_stages_give_the_same_file_as_the_whole(summary, calibrator, delay):
+    """With a delay, the whole makes no corrections either."""
+    planning = f"--weight-bits 2 --activation-bits 5 {delay}"
+    summary(f"{QUANTIZE} {planning} --steps 6 --seed 3 --calibrator {calibrator}")
+    summary(f"prepare model.onnx {planning} -o 1.onnx")
     summary(f"calibrate 1.onnx --data data.npz --seed 3 -o 2.onnx --calibrator {calibrator}")
     trained = summary("train 2.onnx --data data.npz --steps 6 --seed 3 -o 3.onnx")
     # So few steps beat only plain ranges.

@@ -50,7 +50,8 @@ def test_the_export_computes_what_the_eval_graph_does(weight_bits, activation_bi
         assert np.median(np.abs(got - simulated)) < 1e-4 * np.abs(simulated).max()
         assert sqnr_db(simulated, got) > 40
     for layer in nodes_of(exported, "Conv", "Gemm"):
-        assert np.abs(stored_levels(layer, 1).astype(int)).max() < 2 ** (weight_bits - 1)
+        levels, half = stored_levels(layer, 1).astype(int), 2 ** (weight_bits - 1)
+        assert -half + (weight_bits > 4) <= levels.min() and levels.max() < half
 
 
 def test_the_file_is_standard_and_keeps_the_interface():

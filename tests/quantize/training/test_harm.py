@@ -14,7 +14,7 @@ DATA, FRESH = {"x": 3 + normal(1, 400, 16)}, {"x": 3 + normal(2, 200, 16)}
 
 
 def test_training_gains_on_both():
-    graph = calibrated(MODEL, DATA, weight_bits=5)
+    graph = calibrated(MODEL, DATA, weight_bits=3)
     before, after = (
         np.square(run_plain(quantize.export(each), FRESH)[0] - FRESH["x"] @ W).mean(axis=0)
         for each in (graph, quantize.train(graph, DATA, 60))

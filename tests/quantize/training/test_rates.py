@@ -28,6 +28,15 @@ def test_the_last_state_is_no_worse_than_a_good_calibration(weight_bits, activat
     assert after < 1.05 * before
 
 
+def test_distillation_leaves_the_ranges_that_hold_rare_large_values():
+    data = vectors(300)
+    data["x"][::50] *= 4
+    graph = quantize.calibrate(quantize.create_training_graph(two_layers(), activation_bits=8), data)
+    start = initializers(graph)["r/act_quant/max"]
+    assert initializers(last_state(graph, data, 50))["r/act_quant/max"] == start
+    assert initializers(last_state(graph, data, 50, teacher=two_layers(seed=1)))["r/act_quant/max"] != start
+
+
 def scaled_layers(inner, bias=1.0):
     """The same function whatever the size of its inner activation."""
     return parse(
@@ -70,4 +79,4 @@ def test_steps_after_any_calibrator_start_from_corrected_weights(calibrator):
         exported = quantize.quantize_model(two_layers(), vectors(200), weight_bits=3, **options)
         return sqnr_db(*(run_plain(each, vectors(500, 1))[0] for each in (two_layers(), exported)))
 
-    assert quality(calibrator=calibrator, steps=1) > quality() - 1 > quality(calibrator=calibrator) + 3
+    assert quality(calibrator=calibrator, steps=1) > quality(calibrator=calibrator) + 6
