@@ -54,7 +54,8 @@ def calibrate(
         graph: The result of `create_training_graph`, or its file.
         data: A path, a mapping of input name to array, or an iterable of batches; see docs/data.md.
         calibrator: How activations get their ranges. "auto" searches them, and also corrects the weights and
-            biases. "minmax", "ema", "percentile", "mse" and "entropy" only set ranges.
+            biases. "minmax", "ema", "percentile", "mse" and "entropy" only set ranges, unless `reconstruct` or
+            steps follow in the same call.
         reconstruct: Also refit each layer to the float model's outputs, and below 7 bits learn the rounding block
             by block. It takes many minutes.
         reconstruct_steps: The steps for each block, which implies `reconstruct`. 0 learns nothing. By default

@@ -31,7 +31,7 @@ class Standing(IntEnum):
 class CalibrateOptions:
     """The options of calibration. `quantize.calibrate` documents each of them."""
 
-    calibrator: Annotated[Calibrator, _flag("without steps, only 'auto' corrects the weights")] = "auto"
+    calibrator: Annotated[Calibrator, _flag("by itself, only 'auto' corrects the weights")] = "auto"
     reconstruct: Annotated[bool, _flag("learn the rounding block by block; slow, for under 7 bits")] = False
     average_bits: Annotated[float | None, _flag("mix 4-bit and 8-bit weights to this average")] = None
     calibration_samples: Annotated[int, _flag("at most")] = DEFAULT_SAMPLE_LIMIT

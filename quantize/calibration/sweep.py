@@ -23,18 +23,20 @@ from rewrites.values import Array, name_of
 
 
 class Sweep:
-    def __init__(self, model: ir.Model, source: Source, folder: Path) -> None:
+    def __init__(self, model: ir.Model, source: Source, folder: Path, keeps_outputs: bool) -> None:
         self._model, self._backend = model, source.backend
         self._paths = (folder / f"{number}.npy" for number in itertools.count())
         self._position = {node: index for index, node in enumerate(model.graph)}
         self._stored: dict[ir.Value, Path] = {}
         # These files belong to the sweep that this one branched from.
         self._borrowed: set[Path] = set()
-        # This maps each value to its readers that have yet to run.
-        self._awaited: dict[ir.Value | None, set[ir.Node]] = {}
+        # This maps each value to its readers that have yet to run. None is the caller, who may ask at any time.
+        self._awaited: dict[ir.Value | None, set[ir.Node | None]] = {}
         for node in model.graph:
             for value in reads(node):
                 self._awaited.setdefault(value, set()).add(node)
+        for value in model.graph.outputs if keeps_outputs else ():
+            self._awaited.setdefault(value, set()).add(None)
         inputs = fed_inputs(model, source)
         # A decoder's caches are many, and mostly made of nothing, so they come from the samples each time.
         tokens = source.samples.signature.tokens
@@ -129,10 +131,10 @@ def segment_model(
 
 
 @contextlib.contextmanager
-def sweeping(model: ir.Model, source: Source) -> Iterator[Sweep]:
+def sweeping(model: ir.Model, source: Source, keeps_outputs: bool = False) -> Iterator[Sweep]:
     try:
         with tempfile.TemporaryDirectory() as folder:
-            yield Sweep(model, source, Path(folder))
+            yield Sweep(model, source, Path(folder), keeps_outputs)
     except OSError as error:
         raise QuantizeError(
             f"cannot keep activations in '{tempfile.gettempdir()}' ({error.strerror or error}); "

@@ -169,8 +169,10 @@ class _HeadFidelity:
             return worst if as_values > max(LIMITS["values"], as_classes) else self._views[-1]
         return worst
 
-    def result(self) -> OutputError:
+    def result(self, beside: "_HeadFidelity | None") -> OutputError:
         measure = self.chosen().measure
+        if beside is not None and measure.kind == "classes":
+            measure = self._views[beside._views.index(beside.chosen())].measure
         errors = measure.errors()
         return OutputError(
             measure.kind,
@@ -264,9 +266,11 @@ class Fidelity:
                     batch, exact, rounded, self._roles.real_positions(batch.inputs, exact)
                 )
 
-    def result(self) -> dict[str, OutputError]:
+    def result(self, beside: "Fidelity | None" = None) -> dict[str, OutputError]:
+        """With another model's fidelity on the same samples, an output counts as classes only if it does in both."""
+        others = {} if beside is None else beside._heads
         with np.errstate(all="ignore"):
-            errors = {name: head.result() for name, head in self._heads.items()}
+            errors = {name: head.result(others.get(name)) for name, head in self._heads.items()}
         for name, measure in self._tokens.items():
             shares, divergence = measure.errors(), _finite_mean(np.array(measure.divergences))
             errors = {

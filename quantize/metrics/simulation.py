@@ -1,6 +1,6 @@
 """Measures what a training graph's export would compute against the graph's float model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
@@ -18,10 +18,24 @@ from rewrites.values import find_values
 def simulated_errors(
     model: ir.Model, batches: Iterable[Batch], backend: Backend, only_activations: bool = False
 ) -> dict[str, OutputError]:
+    return _simulated(model, batches, backend, only_activations).result()
+
+
+def errors_before_and_after(
+    before: ir.Model, after: ir.Model, batches: Callable[[], Iterable[Batch]], backend: Backend
+) -> tuple[dict[str, OutputError], dict[str, OutputError]]:
+    """Measure two states of a graph, with the same kind of error for each output."""
+    first, second = (_simulated(each, batches(), backend, only_activations=False) for each in (before, after))
+    return first.result(beside=second), second.result(beside=first)
+
+
+def _simulated(
+    model: ir.Model, batches: Iterable[Batch], backend: Backend, only_activations: bool
+) -> Fidelity:
     roles = Roles.of(model.graph)
     scores, names = [head.scores for head in roles.heads], [head.name for head in roles.heads]
     if not scores:
-        return {}
+        return Fidelity(roles)
     simulation = model.clone()
     graph, op = simulation.graph, Builder(simulation.graph, "simulated")
     outputs = [op.output("scores", value) for value in find_values(graph, scores)]
@@ -35,4 +49,4 @@ def simulated_errors(
     for batch in batches:
         wanted, got = (dict(zip(names, each.run(batch.inputs).values(), strict=True)) for each in programs)
         fidelity.add(batch, wanted, got)
-    return fidelity.result()
+    return fidelity

@@ -210,7 +210,8 @@ def _remedy(options: QuantizeOptions, predicts_tokens: bool) -> str:
     if predicts_tokens and rewriting.activation_bits is None:
         return "try more bits, a --block-size of 32 or 16, or --reconstruct"
     if is_coarse:
-        return "give those layers more bits in a --plan, or try --reconstruct or --steps"
+        flags = "more samples and --steps" if options.calibration.reconstruct else "--reconstruct or --steps"
+        return f"give those layers more bits in a --plan, or try {flags}"
     if rewriting.activation_bits is not None:
         return "leave out --activation-bits, so that each layer gets the precision that it needs"
     return "try --skip on those layers, more samples, or --steps"

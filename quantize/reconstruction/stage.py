@@ -4,11 +4,11 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from quantize.calibration.held_out import errors_on
 from quantize.calibration.options import (
     FINE_GRID_BITS,
     CalibrateOptions,
@@ -21,6 +21,7 @@ from quantize.graph.modes import float_model, leave_training
 from quantize.graph.quantizer import quantizers_in
 from quantize.graph.roles import Roles
 from quantize.metrics.fidelity import TOLERANCES
+from quantize.metrics.simulation import errors_before_and_after
 from quantize.optim.gains import with_gains_applied
 from quantize.optim.step import NothingToTrainError
 from quantize.reconstruction.effort import Effort
@@ -94,7 +95,7 @@ def reconstruct(
     write_state(learned := model.clone(), state.learned)
     scales = with_gains_applied(learned, _train_scales(learned, sources, effort))
     write_state(learned, scales)
-    before, after = (_error(each, held_out) for each in (model, learned))
+    before, after = _errors(model, learned, held_out.at_most(_SAMPLES_TO_JUDGE))
     report = ReconstructionReport(
         effort.steps_per_block, len(state.improved), sum(state.improved), before, after, after < before
     )
@@ -127,7 +128,10 @@ def _learn_blocks(
     # Each step takes a batch from every rank.
     steps, spill = math.ceil(effort.steps_per_block / source.ranks.size), Spill()
     source.progress.start("Learning blocks", (len(blocks) - len(state.improved)) * steps)
-    with sweeping(exact, lesson) as one, sweeping(quantized, lesson) as other:
+    with (
+        sweeping(exact, lesson, keeps_outputs=True) as one,
+        sweeping(quantized, lesson, keeps_outputs=True) as other,
+    ):
         learner = Learner(models, (one, other), lesson, source)
         for block in blocks[: len(state.improved)]:
             learner.pass_over(block)
@@ -158,7 +162,13 @@ def _train_scales(model: ir.Model, sources: tuple[Source, Source], effort: Effor
     return run.fit.outcome().best
 
 
-def _error(model: ir.Model, held_out: Source) -> float:
-    """Return the outputs' mean error, in tolerances."""
-    errors = errors_on(model, held_out.at_most(_SAMPLES_TO_JUDGE)).values()
-    return float(np.mean([each.error / TOLERANCES[each.kind] for each in errors] or [0]))
+def _errors(before: ir.Model, after: ir.Model, held_out: Source) -> list[float]:
+    """Return the outputs' mean error for each model, in tolerances. All ranks get the leader's figures."""
+    means = []
+    if held_out.ranks.leads:
+        batches = partial(held_out.watched_batches, "Measuring")
+        for errors in errors_before_and_after(before, after, batches, held_out.backend):
+            means.append(
+                float(np.mean([each.error / TOLERANCES[each.kind] for each in errors.values()] or [0]))
+            )
+    return held_out.ranks.broadcast(means)

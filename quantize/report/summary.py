@@ -119,7 +119,8 @@ def _calibration_lines(report: CalibrationReport) -> list[tuple[str, str]]:
         )
         outcome = "that did not lower the held-out error, so the closed form is kept"
         if learned.is_kept:
-            outcome = f"the held-out error fell by {1 - learned.error_after / learned.error_before:.0%}"
+            share = 1 - learned.error_after / learned.error_before
+            outcome = f"with the scales tuned, the held-out error fell by {share:.0%}"
         lines.append(("Blocks", f"{blocks}; {outcome}"))
     if report.narrowed:
         lines.append(("4-bit weights", first_few(report.narrowed)))

@@ -12,6 +12,10 @@ from rewrites.values import Array
 Figures = Mapping[str, Array]
 LOSS, DISTANCE, MISTAKES = "loss", "distance", "mistakes"
 
+NOTHING_HELD_OUT = (
+    "no sample is left that calibration did not see, so pass 20 or more different ones, or --validation-data"
+)
+
 # These are quantiles of the normal distribution, for 5% and 1%. Mistakes are few, and so easier to get by luck.
 _LIKELY, _SURE = 1.645, 2.326
 # Groups with less than this share of the mean error hardly count in a ratio.
@@ -59,7 +63,7 @@ def advice_after_no_gain(report: TrainReport, options: TrainOptions, epochs: flo
     """Give the likely cause, and a remedy. `is_close` says that the calibrated model is within its tolerances."""
     fell = min(report.losses.values()) < report.losses[0]
     if not report.held_out:
-        return "no sample could be held out to validate on, so pass 20 or more, or --validation-data"
+        return NOTHING_HELD_OUT
     if options.learning_rate is not None and not fell:
         return "the learning rate may not suit this model, so leave it out to have it measured"
     if is_close and report.loss in ("distill", "both") and options.teacher is None:
@@ -67,5 +71,5 @@ def advice_after_no_gain(report: TrainReport, options: TrainOptions, epochs: flo
     if fell and not report.harmed:
         return "a small gain takes many samples to show, so pass more, or more --steps"
     if epochs > _MANY_EPOCHS:
-        return f"it saw each sample {epochs:.0f} times, so pass more of them, or try --reconstruct"
-    return "short runs seldom beat calibration, so try --reconstruct, or ten times the steps"
+        return f"it saw each sample {epochs:.0f} times, so pass more of them"
+    return "short runs seldom beat calibration, so try ten times the steps, or --reconstruct if you have not"

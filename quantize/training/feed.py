@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from quantize.data import Batch, Samples
-from quantize.data.augmentation import augmented, holds_pictures
 from quantize.runtime.ranks import Ranks
 from quantize.training.options import TrainOptions
 from quantize.training.split import Split
@@ -25,19 +24,14 @@ class SampleFeed:
         split: Split,
         options: TrainOptions,
         ranks: Ranks,
-        may_augment: bool,
     ) -> None:
         self.samples, self.split = samples, split
         self._validation, self._ranks = validation, ranks
         self.batch_size = options.batch_size_for(samples, ranks.size)
         # This many samples go through the model at once, unless the model fixes its batch size.
         self._part_size = options.micro_batch_size or self.batch_size
-        first = next(samples.batches([0], 1))
-        self._unit = len(first.places)
-        self._order = enumerate(split.batches(self.batch_size))
-        # Only the teacher can label a new picture. A run that sees each sample once needs none.
-        repeats = options.steps * self.batch_size > len(split.training)
-        self._augments = may_augment and repeats and holds_pictures(first)
+        self._unit = len(next(samples.batches([0], 1)).places)
+        self._order = split.batches(self.batch_size)
 
     @property
     def is_uniform(self) -> bool:
@@ -69,9 +63,7 @@ class SampleFeed:
 
     def next_batch(self) -> list[Batch]:
         """Return this rank's share of the next batch, split into micro-batches."""
-        step, indices = next(self._order)
-        parts = self._parts(indices)
-        return [augmented(part, [self.split.seed, step]) for part in parts] if self._augments else parts
+        return self._parts(next(self._order))
 
     def _parts(self, indices: list[int]) -> list[Batch]:
         return list(self.samples.batches(self._ranks.share_of(indices, self._unit), self._part_size))

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -15,14 +16,14 @@ from quantize.graph.merged import first_step_of
 from quantize.graph.record import TRAINABLE_VARIABLES, Record
 from quantize.graph.roles import Roles
 from quantize.metrics.fidelity import OutputError
-from quantize.metrics.simulation import simulated_errors
+from quantize.metrics.simulation import errors_before_and_after, simulated_errors
 from quantize.optim.fit import Fit, FitState
 from quantize.optim.learning_rates import learning_rates, measure_rates
 from quantize.optim.optimizers import LearningRate
 from quantize.optim.validation import Validator
 from quantize.runtime.backend import Backend
 from quantize.runtime.ranks import Ranks
-from quantize.training.choice import advice_after_no_gain, gain_beyond_chance
+from quantize.training.choice import NOTHING_HELD_OUT, advice_after_no_gain, gain_beyond_chance
 from quantize.training.custom_loss import CustomObjective
 from quantize.training.default_loss import reason_to_distill, with_loss_for_import
 from quantize.training.feed import SampleFeed
@@ -92,11 +93,8 @@ class Run:
             options = replace(options, loss="distill")
         options = with_loss_for_import(model, samples, options)
         self._is_migrated = saved is not None and saved.is_migrated
-        distills = options.loss_graph is None and options.loss_for(samples.labelled) == "distill"
         self.split = scales_on or _split(model, data, options, fewest_held_out, saved)
-        self._feed = SampleFeed(
-            samples, validation, self.split, options, ranks, may_augment=distills and not self._is_migrated
-        )
+        self._feed = SampleFeed(samples, validation, self.split, options, ranks)
         frozen = frozen_variables(model, options.freeze)
         settings = options.fit_settings(self._feed.batch_size)
         self._trains_scales = trains_scales(model, None if saved is None else saved.variables)
@@ -178,6 +176,8 @@ class Run:
             by_reason.setdefault(obstacle.reason, {})[describe(obstacle.node)] = None
         for reason, nodes in by_reason.items():
             logger.warning("no gradient passes %s: %s", first_few(list(nodes)), reason)
+        if not split.held_out and not self._is_migrated:
+            logger.warning("training can prove no gain: %s", NOTHING_HELD_OUT)
         if report.frozen and report.obstacles:
             logger.warning("these parameters stay frozen: %s", quoted(report.frozen))
         return report
@@ -222,13 +222,14 @@ class Run:
             report.gain = gain_beyond_chance(report.loss, self._figures({}), self._figures(best))
         # The loss of a language model is the measure itself.
         can_measure = self._follows_float and not self._trains_scales
-        before = self._errors(self.model) if can_measure and report.gain != "accuracy" else {}
-        if report.gain and before:
+        batches = partial(self._feed.some_validation, _SAMPLES_TO_MEASURE)
+        before: dict[str, OutputError] = {}
+        if can_measure and report.gain is None:
+            before = simulated_errors(self.model, batches(), self._backend)
+        elif can_measure and report.gain != "accuracy":
             write_state(trained := self.model.clone(), best)
-            after = self._errors(trained)
-            report.harmed = [
-                name for name, error in after.items() if error.is_clearly_worse_than(before[name])
-            ]
+            before, after = errors_before_and_after(self.model, trained, batches, self._backend)
+            report.harmed = [name for name in after if after[name].is_clearly_worse_than(before[name])]
         if report.gain is None or report.harmed:
             report.best_step, report.gain = 0, None
             epochs = report.steps * self._feed.batch_size / len(self.split.training)
@@ -243,9 +244,6 @@ class Run:
         # A user's loss may compare the samples of a batch with each other.
         groups = self._feed.validation_groups(smallest=1 if self.options.loss_graph is None else 2)
         return Validator(model, self._objective, self._backend, ()).figures_on(groups)
-
-    def _errors(self, model: ir.Model) -> dict[str, OutputError]:
-        return simulated_errors(model, self._feed.some_validation(_SAMPLES_TO_MEASURE), self._backend)
 
 
 def _split(

@@ -98,3 +98,21 @@ def test_training_moves_every_parameter_and_lowers_the_error_of_the_export(case)
     exported = as_proto(quantize.export(trained))
     assert_valid_integer_model(exported)
     assert relative_error(exported) < 0.9 * relative_error(quantize.export(calibrated))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [each if "boxes" in each["name"] else full_only(each) for each in CASES],
+    ids=lambda case: case["name"],
+)
+def test_learning_blocks_gives_a_valid_model_that_is_no_worse(case):
+    source = FOLDER / f"{case['name']}.onnx"
+    reference, errors = plain_session(source, optimize=False), []
+    feeds = next(feed_sets(case, reference))
+    for steps in (0, 20):
+        options = {"weight_bits": 4, "activation_bits": 8, "reconstruct_steps": steps, "threads": 1}
+        exported = as_proto(quantize.quantize_model(source, source.with_suffix(".npz"), **options))
+        assert_valid_integer_model(exported)
+        wanted, got = (map(flat, outputs_of(each, feeds)) for each in (reference, plain_session(exported)))
+        errors.append(sum(np.mean((a - b) ** 2) / a.var() for a, b in zip(wanted, got, strict=True)))
+    assert errors[1] < 1.2 * errors[0]

@@ -3,11 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-import quantize
-from quantize import Trainer, TrainOptions
 from quantize.data import Batch
 from quantize.data.augmentation import augmented, holds_pictures
-from tests.support import normal, parse
+from tests.support import normal
 
 
 def batch_of(pictures, **others):
@@ -47,14 +45,3 @@ def test_a_picture_does_not_depend_on_its_batch():
     whole = batch_of(normal(0, 4, 3, 96, 96))
     part = replace(batch_of(whole.inputs["x"][2:]), places=whole.places[2:])
     np.testing.assert_array_equal(augmented(part, [1]).inputs["x"], augmented(whole, [1]).inputs["x"][2:])
-
-
-def test_the_teacher_labels_the_new_pictures():
-    """With the quantizers delayed the student is the teacher, so outputs from its cache would show as a loss."""
-    model = parse(
-        "g (float[N, 3, 96, 96] x) => (float[N, 2, 3, 3] y) { y = Conv <strides = [32, 32]> (x, w) }",
-        w=normal(0, 2, 3, 3, 3),
-    )
-    graph = quantize.create_training_graph(model, quant_delay=99)
-    trainer = Trainer(graph, {"x": normal(1, 4, 3, 96, 96)}, TrainOptions(3, 4, learning_rate=0))
-    assert max(result.loss for result in trainer) < 1e-9

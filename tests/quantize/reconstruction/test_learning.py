@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -5,7 +7,7 @@ import quantize
 from quantize.cli import main
 from quantize.pipeline.checkpoints import checkpoint
 from quantize.reconstruction import learner, soft_rounding
-from tests.support import as_proto, initializers, run_plain, sqnr_db
+from tests.support import as_proto, initializers, normal, parse, run_plain, sqnr_db
 from tests.training_support import residual_layers, vectors
 
 DATA, FRESH = vectors(300), vectors(1000, seed=1)
@@ -88,4 +90,21 @@ def test_the_summary_says_what_was_learned(tmp_path, monkeypatch, capsys):
     np.savez("data.npz", **DATA)
     line = "quantize model.onnx --data data.npz --weight-bits 2 --reconstruct-steps 100 -o out.onnx"
     assert main(line.split()) == 0
-    assert "of 3 improved in 100 steps each; the held-out error fell by" in capsys.readouterr().out
+    assert (
+        "of 3 improved in 100 steps each; with the scales tuned, the held-out error fell by"
+        in capsys.readouterr().out
+    )
+
+
+def test_blocks_learn_from_crops_too_and_are_judged_on_the_held_out_pictures_alone(monkeypatch):
+    model = parse(
+        "g (float[N, 3, 96, 96] x) => (float[N, 2, 3, 3] y) { y = Conv <strides = [32, 32]> (x, w) }",
+        w=normal(0, 2, 3, 3, 3),
+    )
+    feed = mock.Mock(wraps=learner.ExampleFeed)
+    monkeypatch.setattr(learner, "ExampleFeed", feed)
+    quantize.quantize_model(model, {"x": normal(1, 20, 3, 96, 96)}, weight_bits=3, reconstruct_steps=2)
+    training, validation = (
+        {bytes(y) for example in examples for y in example.targets[0]} for examples in feed.call_args.args[:2]
+    )
+    assert (len(training), len(validation), len(training & validation)) == (8 * 16, 4, 0)

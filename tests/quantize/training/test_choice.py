@@ -7,10 +7,13 @@ import quantize
 from quantize import Trainer, TrainOptions
 from quantize.calibration.held_out import held_out_count
 from quantize.calibration.source import Source
-from quantize.data import DataOptions
+from quantize.data import Batch, DataOptions
+from quantize.metrics.simulation import errors_before_and_after, simulated_errors
 from quantize.pipeline.job import Job
+from quantize.runtime.cpu.backend import CpuBackend
 from quantize.training.choice import DISTANCE, LOSS, MISTAKES, gain_beyond_chance
 from quantize.training.split import Split
+from quantize.training.variables import write_state
 from tests.selection import full_only
 from tests.support import initializers, normal, parse, run_plain
 from tests.training_support import calibrated, two_layers, vectors
@@ -122,3 +125,23 @@ def test_without_held_out_samples_the_last_state_is_still_to_be_had():
         initializers(trainer.to_model(best=False))["c"].tolist()
         != initializers(trainer.to_model())["c"].tolist()
     )
+
+
+def test_two_states_are_compared_by_the_same_kind_of_error():
+    """The output looks like logits, until an offset that a softmax would hide makes it count as plain values."""
+    model = parse(
+        "g (float[N, 12] x) => (float[N, 6] y) { y = Gemm (x, w, b) }", w=normal(0, 12, 6), b=[0.0] * 6
+    )
+    data = {"x": normal(1, 64, 12)}
+    close = quantize.calibrate(quantize.create_training_graph(model), data)
+    write_state(shifted := close.clone(), {"b": np.full(6, 2, np.float32)})
+    batches, backend = lambda: [Batch(data, None, 64)], CpuBackend(1)
+    assert simulated_errors(close, batches(), backend)["y"].kind == "classes"
+    before, after = (each["y"] for each in errors_before_and_after(close, shifted, batches, backend))
+    assert (before.kind, after.kind) == ("values", "values") and after.error > 100 * before.error
+
+
+def test_repeated_samples_are_named_before_the_first_step(caplog):
+    data = {"x": np.tile(vectors(10)["x"], (20, 1))}
+    Trainer(calibrated(two_layers(), data), data, TrainOptions(5))
+    assert "no sample is left that calibration did not see" in caplog.text
