@@ -14,7 +14,6 @@ from quantize.calibration.layers import CorrectableLayer, correctable_layers
 from quantize.calibration.source import Source
 from quantize.calibration.sweep import Sweep, segment_model
 from quantize.data import Batch
-from quantize.data.augmentation import augmented, holds_pictures
 from quantize.graph.roles import Roles, positions_in
 from quantize.optim.fit import Fit
 from quantize.optim.gains import scalable_weights, with_gains_applied
@@ -32,24 +31,18 @@ from rewrites.values import Array, assign, find_values, input_of, name_of
 
 logger = logging.getLogger("onnx_qat")
 
-# Crops of the pictures add to the samples until there are about this many.
-_PICTURES = 1200
-_MOST_COPIES = 7
 _FEWEST_BATCHES_TO_CORRECT = 16
 _METHOD = Method(rounds_all=True)
 
 
 @dataclass(frozen=True)
 class Lesson(Source):
-    """Its batches are the samples to learn from, then their crops, then those that are `held_out`."""
+    """Its batches are the samples to learn from, and then those that are `held_out`."""
 
     held_out: Source | None = None
 
     def training_batches(self) -> Iterator[Batch]:
-        yield from super().batches()
-        if holds_pictures(next(self.samples.batches([0], 1))):
-            for copy in range(min(round(_PICTURES / len(self.indices)) - 1, _MOST_COPIES)):
-                yield from (augmented(batch, [self.seed, copy]) for batch in super().batches())
+        return super().batches()
 
     def validation_batches(self) -> Iterator[Batch]:
         assert self.held_out is not None

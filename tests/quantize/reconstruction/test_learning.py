@@ -7,7 +7,7 @@ import quantize
 from quantize.cli import main
 from quantize.pipeline.checkpoints import checkpoint
 from quantize.reconstruction import learner, soft_rounding
-from tests.support import as_proto, initializers, normal, parse, run_plain, sqnr_db
+from tests.support import as_proto, initializers, run_plain, sqnr_db
 from tests.training_support import residual_layers, vectors
 
 DATA, FRESH = vectors(300), vectors(1000, seed=1)
@@ -96,15 +96,11 @@ def test_the_summary_says_what_was_learned(tmp_path, monkeypatch, capsys):
     )
 
 
-def test_blocks_learn_from_crops_too_and_are_judged_on_the_held_out_pictures_alone(monkeypatch):
-    model = parse(
-        "g (float[N, 3, 96, 96] x) => (float[N, 2, 3, 3] y) { y = Conv <strides = [32, 32]> (x, w) }",
-        w=normal(0, 2, 3, 3, 3),
-    )
+def test_blocks_are_judged_on_samples_that_they_do_not_learn_from(monkeypatch):
     feed = mock.Mock(wraps=learner.ExampleFeed)
     monkeypatch.setattr(learner, "ExampleFeed", feed)
-    quantize.quantize_model(model, {"x": normal(1, 20, 3, 96, 96)}, weight_bits=3, reconstruct_steps=2)
+    quantized(2, vectors(50))
     training, validation = (
         {bytes(y) for example in examples for y in example.targets[0]} for examples in feed.call_args.args[:2]
     )
-    assert (len(training), len(validation), len(training & validation)) == (8 * 16, 4, 0)
+    assert (len(training), len(validation), len(training & validation)) == (40, 10, 0)
