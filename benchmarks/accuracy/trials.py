@@ -117,7 +117,6 @@ def training_trials() -> Iterator[Trial]:
         ("fashion", (2, 4), 512, False, [{}, steps, learned]),
         ("fashion", (2, 4), 20000, True, [{}, steps, long_run, learned | {"steps": 2000}]),
         ("mobilenetv2", (4, 8), 500, False, [{}, short]),
-        ("resnet18", (4, 4), 500, False, [{}, short]),
     ):
         for options, seed in itertools.product(settings, range(SEEDS)):
             given = {"weight_bits": bits[0], "activation_bits": bits[1], "seed": seed} | options
