@@ -59,7 +59,7 @@ def library(communicator):
     graph = quantize.create_training_graph(two_layers())
     results["mixed"] = as_proto(quantize.calibrate(graph, vectors(8), average_bits=6, **shared))
     graph = quantize.create_training_graph(residual_layers(), weight_bits=2, activation_bits=6)
-    results["blocks"] = as_proto(quantize.calibrate(graph, vectors(300), reconstruct_steps=300, **shared))
+    results["blocks"] = as_proto(quantize.calibrate(graph, vectors(300), reconstruct_steps=500, **shared))
     # Here the second rank has no held-out batch.
     results["few blocks"] = as_proto(quantize.calibrate(graph, vectors(20), reconstruct_steps=10, **shared))
 

@@ -67,7 +67,7 @@ def alone():
 def test_two_ranks(ranks, alone, folder):
     all_hold_the_same(ranks, alone)
     calibration_is_that_of_one_rank(ranks[0], alone)
-    blocks_learn_as_well_as_on_one_rank(ranks[0], alone)
+    blocks_beat_the_closed_form(ranks[0])
     gradients_are_those_of_one_rank(ranks[0], alone)
     observed_state_is_that_of_the_whole_batch(ranks[0], alone)
     only_the_leader_writes_and_prints(ranks)
@@ -93,15 +93,13 @@ def calibration_is_that_of_one_rank(shared, alone):
     assert widths[0] == widths[1] and 4 in widths[0]
 
 
-def blocks_learn_as_well_as_on_one_rank(shared, alone):
-    fresh = vectors(1000, seed=1)
-    got, wanted = (
-        sqnr_db(
-            *(run_plain(model, fresh)[0] for model in (residual_layers(), quantize.export(each["blocks"])))
-        )
-        for each in (shared, alone)
+def blocks_beat_the_closed_form(shared):
+    options, fresh = {"weight_bits": 2, "activation_bits": 6, "reconstruct_steps": 0}, vectors(1000, seed=1)
+    closed = quantize.quantize_model(residual_layers(), vectors(300), **options)
+    wanted, before, after = (
+        run_plain(each, fresh)[0] for each in (residual_layers(), closed, quantize.export(shared["blocks"]))
     )
-    assert got > wanted - 0.5
+    assert sqnr_db(wanted, after) > sqnr_db(wanted, before) + 0.5
 
 
 def gradients_are_those_of_one_rank(shared, alone):

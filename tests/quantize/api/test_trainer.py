@@ -92,7 +92,8 @@ def test_padding_counts_for_nothing_in_accumulated_gradients():
 def test_a_delay_counts_steps_and_not_parts():
     graph = linear_graph(quant_delay=3)
     trainer = Trainer(graph, LABELLED, TrainOptions(3, 16, "distill", learning_rate=0, micro_batch_size=4))
-    assert [result.loss > 1e-9 for result in trainer] == [False, False, True]
+    # In float32, the divergence of equal predictions is some 1e-8.
+    assert [result.loss > 5e-7 for result in trainer] == [False, False, True]
 
 
 @pytest.mark.parametrize(("limit", "micro_batch_size"), [(0.01, None), (0.01, 4), (100, None)])
