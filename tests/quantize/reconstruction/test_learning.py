@@ -43,6 +43,7 @@ def test_the_soft_weights_end_on_their_levels(monkeypatch):
     assert all(set(np.unique(levels)) <= {-2, -1, 0, 1} for levels in found)
 
 
+@pytest.mark.full
 def test_what_is_no_better_on_held_out_samples_is_dropped(monkeypatch):
     monkeypatch.setattr(soft_rounding, "_RATES", dict.fromkeys(soft_rounding._RATES, 2.0))
     verdicts, learn = [], learner.Learner.learn
@@ -56,6 +57,7 @@ def test_what_is_no_better_on_held_out_samples_is_dropped(monkeypatch):
     assert verdicts == [False] * 3
 
 
+@pytest.mark.full
 def test_the_closed_form_stays_if_the_whole_model_is_worse(monkeypatch):
     monkeypatch.setattr(learner.Learner, "_fit", lambda *_: {"c": np.full(6, 50, np.float32)})
     np.testing.assert_equal(initializers(quantized(5)), initializers(quantized(0)))
@@ -66,6 +68,7 @@ def test_too_few_samples_to_hold_any_out_keep_the_closed_form(caplog):
     assert "pass 20 or more" in caplog.text
 
 
+@pytest.mark.full
 def test_an_interrupted_run_goes_on_after_its_last_block_and_ends_the_same(tmp_path, monkeypatch):
     whole, learn, calls = quantized(30), learner.Learner.learn, []
 
@@ -84,6 +87,7 @@ def test_an_interrupted_run_goes_on_after_its_last_block_and_ends_the_same(tmp_p
         assert len(calls) == 4
 
 
+@pytest.mark.full
 def test_the_summary_says_what_was_learned(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     quantize.save(quantize.load(residual_layers()), "model.onnx")

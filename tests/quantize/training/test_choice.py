@@ -81,7 +81,7 @@ def test_labels_count_by_their_mistakes(loss, wrong, distance, gain):
 
 
 @pytest.mark.parametrize("seed", [0, *map(full_only, range(1, 6))])
-@pytest.mark.parametrize("count", [40, 2000])
+@pytest.mark.parametrize("count", [40, full_only(2000)])
 def test_right_labels_do_not_make_a_close_model_worse(count, seed):
     model = parse(
         "g (float[N, 32] x) => (float[N, 10] y) { h = Gemm (x, w, b) r = Relu (h) y = Gemm (r, v) }",
@@ -109,6 +109,7 @@ def test_right_labels_do_not_make_a_close_model_worse(count, seed):
         (100, 8, {"freeze": ["first"], "steps": 1}, "so close to float"),
     ],
 )
+@pytest.mark.full
 def test_a_run_without_a_gain_says_what_to_try(count, bits, options, advice, caplog):
     graph = quantize.create_training_graph(two_layers(), weight_bits=bits)
     graph = quantize.calibrate(graph, vectors(count))

@@ -5,6 +5,7 @@ import pytest
 
 import quantize
 from quantize import Trainer, TrainOptions
+from tests.selection import full_only
 from tests.support import images, initializers, normal, parse, run_plain, small_cnn, sqnr_db
 from tests.training_support import calibrated, divergence_of, two_layers, vectors
 
@@ -15,7 +16,7 @@ def last_state(graph, data, steps, **options):
     return trainer.to_model(best=False)
 
 
-@pytest.mark.parametrize(("weight_bits", "activation_bits"), [(4, 4), (4, 8), (8, 8)])
+@pytest.mark.parametrize(("weight_bits", "activation_bits"), [(4, 4), full_only(4, 8), full_only(8, 8)])
 def test_the_last_state_is_no_worse_than_a_good_calibration(weight_bits, activation_bits):
     graph = quantize.create_training_graph(
         small_cnn(), weight_bits=weight_bits, activation_bits=activation_bits
@@ -48,6 +49,7 @@ def scaled_layers(inner, bias=1.0):
     )
 
 
+@pytest.mark.full
 def test_the_sizes_of_a_models_numbers_do_not_matter():
     qualities = []
     for model in map(scaled_layers, (1, 2.0**-10, 2.0**10)):
@@ -74,6 +76,7 @@ def test_a_small_learning_rate_holds_the_ranges_too():
 
 
 @pytest.mark.parametrize("calibrator", ["mse", "minmax"])
+@pytest.mark.full
 def test_steps_after_any_calibrator_start_from_corrected_weights(calibrator):
     def quality(**options):
         exported = quantize.quantize_model(two_layers(), vectors(200), weight_bits=3, **options)
