@@ -39,7 +39,7 @@ class Names:
             for node in each:
                 self._taken.update((node.name, *(value.name for value in node.outputs)))
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._taken
 
     def fresh(self, wanted: str) -> str:

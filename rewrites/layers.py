@@ -14,6 +14,7 @@ LINEAR_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 RECURRENT_OPS = ("LSTM", "GRU", "RNN")
 # `weights_of` finds weights only in these operators.
 WEIGHTED_OPS = (*LINEAR_OPS, *RECURRENT_OPS, "Einsum", "Gather")
+NORMALIZATIONS = ("InstanceNormalization", "LayerNormalization", "RMSNormalization")
 BIAS = 2
 # A number at least this large is a mask value, and was not learned.
 MASK_MAGNITUDE = 1e8

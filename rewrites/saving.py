@@ -141,8 +141,23 @@ def save_model(
 
 
 def _write(model: ir.Model, path: Path, data_name: str | None = None) -> None:
-    ir.save(model, path, format="protobuf", external_data=data_name, callback=lambda *_: release_pages())
+    with _without_repeated_types(model):
+        ir.save(model, path, format="protobuf", external_data=data_name, callback=lambda *_: release_pages())
     restore_map_types_in_file(model, path)
+
+
+@contextlib.contextmanager
+def _without_repeated_types(model: ir.Model) -> Iterator[None]:
+    """A tensor holds its type and shape, and onnx-ir would write them again for its initializer."""
+    stored = (x for x in model.graph.initializers.values() if not (x.is_graph_input() or x.is_graph_output()))
+    declared = {x: (x.type, x.shape) for x in stored}
+    try:
+        for x in declared:
+            x.type = x.shape = None
+        yield
+    finally:
+        for x, (kind, shape) in declared.items():
+            x.type, x.shape = kind, shape
 
 
 def draft_prefix(target: Path) -> str:

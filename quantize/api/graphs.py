@@ -79,7 +79,7 @@ def create_eval_graph(
     if not any(quantizers_in(result.graph)):
         options = RewriteOptions(target, weight_bits, activation_bits, symmetric, scope=scope, skip=skip)
         result = rewrite(result, options)
-    make_eval_graph(result, target_of(result.graph).narrowest_range)
+    make_eval_graph(result, target_of(result.graph))
     return finished(result)
 
 

@@ -21,7 +21,7 @@ from quantize.pipeline.writing import ModelFile, export_checked
 from quantize.planning.rewriter import rewrite
 from quantize.runtime.mpi import Communicator, ranks_of
 from quantize.runtime.progress import QUIET
-from quantize.targets.options import BatchNormMode, ExportFormat, RewriteOptions
+from quantize.targets.options import BatchNormMode, ExportFormat, ExportOptions, RewriteOptions
 from quantize.training.options import Callback, Loss, TrainOptions
 from rewrites.loading import ModelSource
 from rewrites.options import options_among
@@ -196,6 +196,8 @@ def quantize_model(
     block_size: int | None = None,
     float8: bool = False,
     format: ExportFormat = "qdq",
+    min_runtime: str | None = None,
+    skip_runtime_check: bool = False,
     plan: str | os.PathLike[str] | None = None,
     calibrator: Calibrator = "auto",
     reconstruct: bool = False,
@@ -259,14 +261,23 @@ def quantize_model(
     return open_model(last or model) if exported is None else exported.model
 
 
-def export(graph: ModelSource, format: ExportFormat = "qdq") -> ir.Model:
+def export(
+    graph: ModelSource,
+    format: ExportFormat = "qdq",
+    *,
+    min_runtime: str | None = None,
+    skip_runtime_check: bool = False,
+) -> ir.Model:
     """A standard model that computes what the eval graph does. A training graph becomes one first.
 
-    An export that fails ONNX's checker, or that onnxruntime cannot load, raises a `QuantizeError`.
+    An export that fails ONNX's checker, or that onnxruntime or the target's runtime cannot load,
+    raises a `QuantizeError`.
 
     Args:
         graph: A training graph or an eval graph, or its file.
         format: "qdq" has QuantizeLinear and DequantizeLinear around float operators. "qoperator" has
             onnxruntime's integer operators in their place.
+        min_runtime: A release of onnxruntime from "1.17" on, which the export must load in.
+        skip_runtime_check: Do not verify it in OpenVINO, TensorRT or the HTP's simulator, even if that is installed.
     """
-    return export_checked(open_model(graph), format).model
+    return export_checked(open_model(graph), ExportOptions(format, min_runtime, skip_runtime_check)).model

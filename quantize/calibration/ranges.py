@@ -15,6 +15,7 @@ from quantize.calibration.observers import (
 from quantize.calibration.options import FINE_GRID_BITS, Calibrator
 from quantize.calibration.source import Source
 from quantize.graph.dataflow import clamp_bounds, neighbours_of
+from quantize.graph.masks import MASK_DEPTH, masked_values
 from quantize.graph.quantizer import Quantizer
 from quantize.graph.weight_ranges import by_channel, full_range, quantized_weights
 from quantize.operators.channels import Channels
@@ -83,6 +84,7 @@ def set_activation_ranges(
     searched = [q for q in quantizers if _method_for(q, calibrator) in _SEARCHES and q.axis is None]
     maps = [q for q in quantizers if _method_for(q, calibrator) == "auto" and _is_feature_map(q)]
     histograms = count_histograms(model, {q: observers[q] for q in (*searched, *maps)}, source, partners)
+    masked = masked_values(model.graph)
     for quantizer, observer in observers.items():
         method, ends = _method_for(quantizer, calibrator), (observer.low, observer.high)
         if (
@@ -97,8 +99,17 @@ def set_activation_ranges(
             ends = observer.usual_range
         elif quantizer in histograms and histograms[quantizer].counts.any():
             ends = _SEARCHES[method](quantizer.grid, histograms[quantizer])
+        if quantizer.x in masked:
+            ends = _with_room_for_mask(quantizer, observer)
         quantizer.set_range(*quantizer.grid.covering(NUMPY, *ends))
-    return [*searched, *partners]
+    return [*searched, *partners, *(q for q in quantizers if q.x in masked)]
+
+
+def _with_room_for_mask(quantizer: Quantizer, observer: RangeObserver) -> Extremes:
+    """A mask that is subtracted goes upwards."""
+    is_subtracted = any(is_op(node, "Sub") and index == 1 for node, index in quantizer.y.uses())
+    high = MASK_DEPTH if is_subtracted else _with_headroom(quantizer, observer)[1]
+    return np.minimum(observer.low, -MASK_DEPTH), np.maximum(observer.high, high)
 
 
 def _partner_in_rectified_sum(quantizer: Quantizer) -> ir.Value | None:

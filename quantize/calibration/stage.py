@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from quantize.calibration.correction import Method, changes_rounding, correct_layers
@@ -16,7 +17,7 @@ from quantize.calibration.mixed_precision import narrow_to_budget
 from quantize.calibration.options import FINE_GRID_BITS, CalibrateOptions, CalibrationReport, Standing
 from quantize.calibration.outliers import without_outliers
 from quantize.calibration.precision.chooser import PrecisionChooser
-from quantize.calibration.precision.editing import apply_choice
+from quantize.calibration.precision.editing import apply_choice, remove_quantizers
 from quantize.calibration.precision.structure import Choice, activation_quantizers, structure_of
 from quantize.calibration.precision.without_data import choice_without_data
 from quantize.calibration.ranges import set_activation_ranges, set_weight_ranges
@@ -83,6 +84,10 @@ def calibrate_in_place(
             if quantizer.grid.signed and quantizer.grid.num_bits <= most_bits:
                 quantizer.set_grid(replace(quantizer.grid, narrow_range=False))
     _stop_observing(graph, set_activation_ranges(model, activations, options.calibrator, source))
+    # Such a chip compiles no empty tensor, and a cache that was always empty would have no range once it fills.
+    empty = [each for each in activations if not np.any(each.stored_range())]
+    if empty and target_of(graph).conventions.lacks_floats:
+        remove_quantizers(graph, empty)
 
     held_out = held_out.at_most(_SAMPLES_TO_MEASURE)
     chooser = PrecisionChooser(model, source, held_out) if corrects and is_auto else None

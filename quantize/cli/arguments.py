@@ -12,7 +12,7 @@ from quantize.cli.compare import ReportOptions
 from quantize.cli.flags import flags_of
 from quantize.data import DataOptions
 from quantize.pipeline.gate import GateOptions
-from quantize.targets.options import RewriteOptions
+from quantize.targets.options import ExportOptions, RewriteOptions
 from quantize.training.options import TrainOptions
 from rewrites.errors import QuantizeError
 
@@ -58,7 +58,9 @@ def _data(add: _AddArgument, required: bool) -> None:
 # The flags that belong to no class of options, by their group.
 _OTHER_FLAGS = {"output": _output, "plan file": _plan_output}
 _OPTION_FLAGS = list(
-    flags_of(DataOptions, RewriteOptions, CalibrateOptions, TrainOptions, GateOptions, ReportOptions)
+    flags_of(
+        DataOptions, RewriteOptions, CalibrateOptions, TrainOptions, GateOptions, ExportOptions, ReportOptions
+    )
 )
 
 

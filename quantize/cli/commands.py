@@ -24,11 +24,14 @@ from quantize.report.plan_table import plan_rows
 from quantize.report.summary import Summary
 from quantize.runtime.progress import Progress
 from quantize.runtime.ranks import Ranks
-from quantize.targets.options import RewriteOptions
+from quantize.targets.options import ExportOptions, RewriteOptions
 from quantize.training.options import TrainOptions
+from rewrites.enclosures import enclosed_nodes
+from rewrites.layers import WEIGHTED_OPS
 from rewrites.loading import source_files
 from rewrites.options import options_among
 from rewrites.saving import replacing
+from rewrites.values import is_op
 
 
 def _rewriting(arguments: Namespace) -> RewriteOptions:
@@ -94,6 +97,13 @@ def _with_export(summary: Summary, written: Export, path: Path | None) -> Summar
     summary.output, summary.output_bytes = str(path), written.size_in_bytes
     summary.comparison, summary.latency = written.comparison, written.latency
     summary.token_latency = written.token_latency
+    summary.min_runtime, summary.verified = written.min_runtime, written.verified
+    # Calibration and the export may have left more to the CPU than the plan did.
+    for node in enclosed_nodes(written.model.graph):
+        if is_op(node, *WEIGHTED_OPS) and not is_op(node, "Gather"):
+            summary.left_float.setdefault(
+                node.name or "", "it runs on the CPU: an input or its output is float"
+            )
     return summary
 
 
@@ -134,7 +144,8 @@ def train(arguments: Namespace, progress: Progress, ranks: Ranks) -> Summary:
 def export(arguments: Namespace, _: Progress) -> Summary:
     graph = _open(arguments.graph, arguments, Destinations())
     summary, file = _about(graph), ModelFile(arguments.output, arguments.external_data)
-    return _with_export(summary, export_checked(graph, arguments.format, file), file.path)
+    options = options_among(ExportOptions, vars(arguments))
+    return _with_export(summary, export_checked(graph, options, file), file.path)
 
 
 _SHARED = {command.__name__: command for command in (quantize, calibrate, train)}

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 from quantize.calibration.options import FINE_GRID_BITS
-from quantize.calibration.precision.editing import WIDE_BITS
 from quantize.diagnosis.findings import Diagnosis, LayerFindings
 from quantize.metrics.comparison import Comparison
+from quantize.operators.grid import WIDE_BITS
 from quantize.planning.plan_file import rule_as_toml
 from quantize.targets.options import DEFAULT_BITS, LayerSettings, PlanRule
 from quantize.training.history import History

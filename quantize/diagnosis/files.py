@@ -16,8 +16,10 @@ from quantize.graph.roles import Roles
 from quantize.metrics.comparison import open_session
 from rewrites.builder import Builder
 from rewrites.editing import keep_outputs
+from rewrites.enclosures import OpenEnclosuresPass
 from rewrites.loading import ModelSource, load_model
 from rewrites.passes.fold_constants import fold_constants
+from rewrites.passes.nibbles import UnpackNibblesPass
 from rewrites.passes.normalize import flatten
 from rewrites.saving import save_model
 from rewrites.values import constant_of, is_op, values_by_name
@@ -64,10 +66,12 @@ class QuantizedFile:
     def __init__(self, source: ModelSource) -> None:
         self._model = load_model(source)
         common.InlinePass()(self._model)
+        OpenEnclosuresPass()(self._model)
         common.NameFixPass()(self._model)
         self._values = values_by_name(self._model.graph)
         readable = self._model.clone()
         common.RemoveInitializersFromInputsPass()(readable)
+        UnpackNibblesPass()(readable)
         unfuse(readable.graph)
         _spell_clamps_as_clips(readable.graph)
         self.graph = readable.graph

@@ -44,8 +44,16 @@ class ActivationWriter:
             first, last = (int(np.clip(parameters.level_of(bound), first, last)) for bound in bounds)
             x = input_of(clamp, 0)
             # The importer adds one Clip before a quantizer. Any earlier one belongs to the original file.
-            absorbs = not quantizer.imported
+            # A chip without floats cannot keep that one either, unless it stands between pairs.
+            absorbs = not quantizer.imported or (
+                self._conventions.lacks_floats and not self._is_shared_clamp(x)
+            )
         return x, first, last
+
+    def _is_shared_clamp(self, y: ir.Value) -> bool:
+        return y in self._quantizer_of or (
+            (clamp := y.producer()) is not None and clamp.inputs[0] in self._quantizer_of
+        )
 
     def _round_before_concats(self, quantizer: Quantizer, x: ir.Value, first: int, last: int) -> ir.Value:
         concat = x.producer()
@@ -58,6 +66,8 @@ class ActivationWriter:
 
     def _round(self, quantizer: Quantizer, x: ir.Value, first: int, last: int) -> ir.Value:
         pairs, parameters = self._pairs, self._pairs.parameters[quantizer]
+        if self._conventions.lacks_floats and x is not quantizer.x:
+            return self._clamp_between_pairs(quantizer, x, first, last)
         if parameters.grid.is_float8 or (first, last) == (parameters.dtype.min, parameters.dtype.max):
             return pairs.round(quantizer, x)
         if self._conventions.propagates_pairs:
@@ -70,6 +80,21 @@ class ActivationWriter:
                 parameters.axis,
             )
         return pairs.round(quantizer, self._clamp_floats(quantizer, pairs.round(quantizer, x), first, last))
+
+    def _clamp_between_pairs(self, quantizer: Quantizer, x: ir.Value, first: int, last: int) -> ir.Value:
+        """Clamp with Max and Min, as the HTP drops a Clip between two pairs on one grid."""
+        pairs, dtype = self._pairs, self._pairs.parameters[quantizer].dtype
+
+        def clamped(op_type: str, x: ir.Value, level: int) -> ir.Value:
+            stored = self._op.initializer(f"{quantizer.x.name}/level", np.array(level, dtype.numpy()))
+            bound = pairs.dequantize(quantizer, stored, None)
+            return pairs.round(quantizer, self._op.node(op_type, x, bound).outputs[0])
+
+        # onnxruntime would merge two pairs that no operator separates.
+        is_rounded = is_op(x.producer(), "DequantizeLinear")
+        y = x if is_rounded else pairs.round(quantizer, x)
+        y = clamped("Max", y, first) if is_rounded or first > dtype.min else y
+        return clamped("Min", y, last) if last < dtype.max else y
 
     def _clamps_integers(self, quantizer: Quantizer) -> bool:
         """Whether to clip the levels. onnxruntime has no 16-bit Clip, and on x86 fuses int8 only if Q feeds DQ."""

@@ -11,6 +11,7 @@ from rewrites.layers import LINEAR_OPS
 from rewrites.topology import downstream, only_reader, value_flow
 from rewrites.values import attribute, constant_of, input_of, is_op, rank_of
 
+_LOWEST = float(np.finfo(np.float32).min)
 _NORMALIZING_OPS = ("Sub", "Div", "Mul")
 
 
@@ -88,11 +89,20 @@ def isolate_reductions(op: Builder) -> None:
         normalizes = any(is_op(each, *_NORMALIZING_OPS) and not _adjusts_one_value(each) for each in readers)
         if x.dtype == ir.DataType.FLOAT and not (normalizes and attribute(node, "keepdims", 1)):
             with op.scope(f"{node.name}/isolate"):
-                lowest, uses = op.constant(float(np.finfo(np.float32).min)), tuple(y.uses())
+                lowest, uses = op.constant(_LOWEST), tuple(y.uses())
                 node.replace_input_with(0, op.Max(x, lowest))
                 replace_uses(uses, result := op.Max(y, lowest))
                 if y.is_graph_output():
                     hand_over_output(op, y, result)
+
+
+def isolate_gru_weights(op: Builder) -> None:
+    """TensorRT-RTX 1.7 builds no engine if a GRU reads a DequantizeLinear of int8 directly."""
+    for node in [node for node in op.graph.all_nodes() if is_op(node, "GRU")]:
+        for index in (1, 2):
+            if _comes_from_bytes(weight := input_of(node, index)):
+                with op.beside(node) as inner:
+                    node.replace_input_with(index, inner.Max(weight, _LOWEST))
 
 
 def _adjusts_one_value(node: ir.Node) -> bool:

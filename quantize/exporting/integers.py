@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from quantize.graph.bias import LARGEST_BIAS_LEVEL
 from quantize.graph.dataflow import quantizer_behind
 from quantize.graph.files import LOWEST_OPSET
 from quantize.graph.quantizer import Imported, Quantizer, quantizers_in
@@ -17,7 +18,8 @@ from quantize.planning.importing.scaled_weights import CAST_WEIGHT
 from quantize.targets.saturation import can_saturate
 from quantize.targets.target import Target
 from rewrites.builder import Builder
-from rewrites.values import Array, array_of, input_of, is_op, static_shape
+from rewrites.layers import BIAS
+from rewrites.values import Array, array_of, constant_of, input_of, is_op, optional_input, static_shape
 
 # Weights are rounded in slices of about this many elements, to bound the temporary arrays.
 _SLICE = 1 << 22
@@ -52,12 +54,13 @@ class ExportParameters:
         """The quantizer's floor must have been folded to an initializer."""
         low, high = quantizer.stored_range()
         quantizer.grid.check_range(low, high, f"the range of '{quantizer.x.name}'")
-        if quantizer.floor is not None:
-            floor = array_of(quantizer.floor)
-            low, high = np.minimum(low, -floor), np.maximum(high, floor)
         multiplies = quantizer.is_fixed or quantizer.axis is not None
         imported = quantizer.imported or Imported()
-        return cls(quantizer.grid, quantizer.axis, low, high, multiplies, imported, imported.offset)
+        parameters = cls(quantizer.grid, quantizer.axis, low, high, multiplies, imported, imported.offset)
+        return parameters if quantizer.floor is None else parameters.at_least(array_of(quantizer.floor))
+
+    def at_least(self, floor: Array) -> Self:
+        return replace(self, low=np.minimum(self.low, -floor), high=np.maximum(self.high, floor))
 
     def as_uint8(self) -> Self:
         """Return int8 parameters shifted to uint8, which represent the same real values."""
@@ -124,6 +127,7 @@ def _export_parameters(graph: ir.Graph, target: Target) -> dict[Quantizer, Expor
     The planner limits its own weights to 7 bits. Any other operand that could saturate is stored as uint8.
     """
     parameters = {quantizer: ExportParameters.of(quantizer) for quantizer in quantizers_in(graph)}
+    _make_room_for_float_biases(graph, parameters)
     if not target.saturates:
         return parameters
     signed = {quantizer for quantizer, each in parameters.items() if each.dtype == ir.DataType.INT8}
@@ -132,6 +136,19 @@ def _export_parameters(graph: ir.Graph, target: Target) -> dict[Quantizer, Expor
         # onnxruntime has no kernel for int8 inputs with uint8 weights.
         unsafe.update(quantizer for quantizer in signed if not quantizer.is_weight)
     return parameters | {quantizer: parameters[quantizer].as_uint8() for quantizer in unsafe}
+
+
+def _make_room_for_float_biases(graph: ir.Graph, parameters: dict[Quantizer, ExportParameters]) -> None:
+    """A runtime may round a float bias to int32 itself, as onnxruntime does. Only weights near 0 are affected."""
+    for layer in (node for node in graph if is_op(node, "Conv", "ConvTranspose", "Gemm")):
+        x, weight = (quantizer_behind(input_of(layer, index)) for index in (0, 1))
+        bias = constant_of(optional_input(layer, BIAS))
+        if x is None or weight is None or bias is None or weight.imported or not weight.grid.signed:
+            continue
+        own = parameters[weight]
+        size = np.abs(bias) if bias.shape == own.low.shape else np.abs(bias).max(initial=0)
+        least_scale = size / LARGEST_BIAS_LEVEL / parameters[x].scale.min()
+        parameters[weight] = own.at_least(np.asarray(least_scale * own.grid.levels[1], np.float32))
 
 
 def _saturating_operands(graph: ir.Graph, target: Target) -> Iterator[Quantizer]:

@@ -13,22 +13,50 @@ from quantize.graph.dataflow import quantizer_behind
 from quantize.graph.quantizer import Quantizer, is_quantizer
 from quantize.planning.importing.scaled_weights import CAST_WEIGHT
 from quantize.targets.target import Target
+from rewrites.builder import Builder
 from rewrites.editing import replace_value
-from rewrites.layers import ARITHMETIC_OPS, WEIGHTED_OPS
-from rewrites.values import Array, array_of, attribute, constant_of, input_of, is_op, producer_of
+from rewrites.layers import ARITHMETIC_OPS, BIAS, WEIGHTED_OPS, is_parameter
+from rewrites.values import (
+    Array,
+    array_of,
+    attribute,
+    constant_of,
+    input_of,
+    is_op,
+    optional_input,
+    producer_of,
+    rank_of,
+)
 
 
 def write_bias(pairs: Pairs, bias: RoundedBias) -> None:
-    op, name, scale = pairs.op, bias.bias.name, np.asarray(_scale_in(pairs, bias.scale))
-    limits = np.iinfo(np.int32)
-    steps = np.rint(array_of(bias.bias) / scale).astype(np.float64).clip(limits.min, limits.max)
+    replace_value(
+        pairs.op, bias.rounded, _as_int32(pairs.op, bias.bias, np.asarray(_scale_in(pairs, bias.scale)))
+    )
+
+
+def write_float_biases(pairs: Pairs) -> None:
+    """Round each bias that another tool left in float beside integers. Call before the quantizers are written."""
+    for layer in [node for node in pairs.op.graph if _reads_integers(node, pairs.target)]:
+        bias = optional_input(layer, BIAS)
+        if bias is not None and is_parameter(bias) and rank_of(bias) == 1:
+            x, weight = (
+                pairs.parameters[each] for i in (0, 1) if (each := quantizer_behind(input_of(layer, i)))
+            )
+            scale = np.asarray(x.scale * weight.scale)
+            if scale.shape in ((), array_of(bias).shape) and np.all(np.abs(array_of(bias)) < scale * 2.0**31):
+                layer.replace_input_with(BIAS, _as_int32(pairs.op, bias, scale))
+
+
+def _as_int32(op: Builder, bias: ir.Value, scale: Array) -> ir.Value:
+    name, limits = bias.name, np.iinfo(np.int32)
+    steps = np.rint(array_of(bias) / scale).astype(np.float64).clip(limits.min, limits.max)
     levels = op.initializer(f"{name}/int32", steps.astype(np.int32))
     zero_point = op.initializer(f"{name}/zero_point", np.zeros(scale.shape, np.int32))
     with op.scope(name or ""):
-        restored = op.DequantizeLinear(
+        return op.DequantizeLinear(
             levels, op.initializer(f"{name}/scale", scale), zero_point, axis=0 if scale.ndim else None
         )
-    replace_value(op, bias.rounded, restored)
 
 
 def _scale_in(pairs: Pairs, value: ir.Value) -> Array:
@@ -118,19 +146,26 @@ def write_weight(pairs: Pairs, quantizer: Quantizer, float_uses: list[FloatUse])
     widened = levels if levels.dtype == parameters.dtype else op.Cast(levels, to=parameters.dtype)
     if float_uses:
         _write_float_uses(pairs, quantizer, widened, float_uses)
-    for reader in quantizer.y.consumers() if pairs.target.conventions.computes_on_levels else ():
+    conventions = pairs.target.conventions
+    for reader in (
+        quantizer.y.consumers() if conventions.computes_on_levels or conventions.lacks_floats else ()
+    ):
         if is_op(reader, "Transpose"):
             order = attribute(reader, "perm", list(range(stored.ndim))[::-1])
             moved = None if axis is None else list(order).index(axis)
             _replace_anywhere(
                 pairs, reader, pairs.dequantize(quantizer, op.Transpose(widened, perm=order), moved)
             )
-        elif is_op(reader, "Gather") and reader.graph is op.graph and attribute(reader, "axis", 0) == 0:
+        elif conventions.computes_on_levels and _looks_up_rows(reader, op.graph):
             _write_lookup(pairs, quantizer, reader, widened, axis)
     restored = pairs.dequantize(quantizer, widened, axis)
     replace_value(op, quantizer.y, restored)
     if axis is None:
         pairs.tables[restored] = quantizer
+
+
+def _looks_up_rows(node: ir.Node, graph: ir.Graph) -> bool:
+    return is_op(node, "Gather") and node.graph is graph and attribute(node, "axis", 0) == 0
 
 
 def _replace_anywhere(pairs: Pairs, node: ir.Node, value: ir.Value) -> None:

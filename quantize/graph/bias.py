@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from quantize.graph.quantizer import Quantizer
+from quantize.operators.grid import WIDE_BITS
 from rewrites.autodiff import mark_straight_through
 from rewrites.builder import Builder
 from rewrites.values import input_of, producer_of
 
 _MARK = "onnx_qat.rounded_bias"
 # Half of int32 for the bias leaves the other half for the sum of products.
-_LARGEST_LEVEL = 2.0**30
+LARGEST_BIAS_LEVEL = 2.0**30
 _SMALLEST_SCALE = 2.0**-100
 
 
@@ -25,11 +26,14 @@ class RoundedBias:
     rounded: ir.Value
 
 
-def round_bias(op: Builder, bias: ir.Value, x: Quantizer, weight: Quantizer) -> ir.Value:
+def round_bias(
+    op: Builder, bias: ir.Value, x: Quantizer, weight: Quantizer, may_widen: bool = False
+) -> ir.Value:
     """Round the bias, and give the weight's range a floor that keeps the bias's integers within int32."""
     size = op.Abs(bias) if weight.axis is not None else op.reduce("ReduceMax", op.Abs(bias))
+    largest_level = LARGEST_BIAS_LEVEL / (1 << (WIDE_BITS - x.grid.num_bits) if may_widen else 1)
     least_range = op.Mul(
-        op.Max(size, _SMALLEST_SCALE * _LARGEST_LEVEL), weight.grid.levels[1] / _LARGEST_LEVEL
+        op.Max(size, _SMALLEST_SCALE * LARGEST_BIAS_LEVEL), weight.grid.levels[1] / largest_level
     )
     # This step's input scale may depend on the weight, if an earlier layer shares it. The stored scale does not.
     floor = op.Div(least_range, x.scale(op, stored=True))

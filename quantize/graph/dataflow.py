@@ -1,13 +1,13 @@
 """What operators do to their input's values, as far as that decides where quantizers go."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import onnx_ir as ir
 
 from quantize.graph.quantizer import Quantizer, is_quantizer
-from rewrites.layers import weights_of
-from rewrites.topology import depths_in, downstream, only_reader, upstream, value_flow
-from rewrites.values import attribute, constant_of, input_of, is_op, optional_input
+from rewrites.layers import ARITHMETIC_OPS, NORMALIZATIONS, weights_of
+from rewrites.topology import bodies_of, depths_in, downstream, only_reader, reads, upstream, value_flow
+from rewrites.values import attribute, constant_of, input_of, is_float, is_op, optional_input
 
 KNOWN_RANGES = {"Sigmoid": (0.0, 1.0), "Softmax": (0.0, 1.0), "Tanh": (-1.0, 1.0)}
 
@@ -35,15 +35,16 @@ def only_moves_values(node: ir.Node | None) -> bool:
     return is_op(node, *MOVING_OPS)
 
 
-def data_inputs(node: ir.Node) -> list[ir.Value]:
+def data_positions(node: ir.Node) -> list[int]:
     """The inputs that the node's integer kernel reads, each with its own scale and zero point."""
-    if is_op(node, "Concat"):
-        count = len(node.inputs)
-    elif is_op(node, "Add", "Sub", "Mul", "Div", "PRelu", "LayerNormalization"):
-        count = 2
-    else:
-        count = 1
-    return [input_of(node, index) for index in range(count)]
+    if is_op(node, "Where"):
+        return [1, 2]
+    reads_all = is_op(node, *ARITHMETIC_OPS, "Concat", "Max", "Min", "PRelu", *NORMALIZATIONS)
+    return [index for index, x in enumerate(node.inputs) if x is not None] if reads_all else [0]
+
+
+def data_inputs(node: ir.Node) -> list[ir.Value]:
+    return [input_of(node, index) for index in data_positions(node)]
 
 
 def must_not_fuse(node: ir.Node) -> bool:
@@ -132,16 +133,21 @@ def interface_of(graph: ir.Graph) -> set[ir.Value]:
     return inputs | upstream(value_flow(graph, presents_output), graph.outputs)
 
 
+def adjusts_scores(node: ir.Node) -> bool:
+    """Whether the node may stand between a product and its Softmax: a scale, a mask, a cap or a move."""
+    return only_moves_values(node) or is_op(node, *ARITHMETIC_OPS, "Where", "Cast", "Tanh")
+
+
+def softmax_scores(graph: ir.Graph) -> set[ir.Value]:
+    """The input of each Softmax, and all that was adjusted to become it."""
+    inputs = (input_of(node, 0) for node in graph if is_op(node, "Softmax"))
+    return upstream(value_flow(graph, adjusts_scores), inputs)
+
+
 def attention_products(graph: ir.Graph) -> set[ir.Node]:
     """The MatMul nodes that make a Softmax's scores or apply its weights."""
-
-    def adjusts_scores(node: ir.Node) -> bool:
-        return only_moves_values(node) or is_op(node, "Add", "Sub", "Mul", "Div", "Where", "Cast", "Tanh")
-
-    flow = value_flow(graph, adjusts_scores)
-    softmaxes = [node for node in graph if is_op(node, "Softmax")]
-    scores = upstream(flow, (input_of(node, 0) for node in softmaxes))
-    weights = downstream(flow, (node.outputs[0] for node in softmaxes))
+    scores, flow = softmax_scores(graph), value_flow(graph, adjusts_scores)
+    weights = downstream(flow, (node.outputs[0] for node in graph if is_op(node, "Softmax")))
     products = (node for node in graph if is_op(node, "MatMul"))
     return {node for node in products if node.outputs[0] in scores or weights.intersection(node.inputs)}
 
@@ -162,3 +168,24 @@ def ends_of_residual_branches(graph: ir.Graph, excluded: Container[ir.Node]) -> 
         candidates = list(filter(comes_from_layer, inputs))
         if candidates and not any(x.is_initializer() for x in inputs):
             yield max(candidates, key=depths.__getitem__)
+
+
+def computed_from(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
+    """The sources, and the values that depend on their elements rather than on their shapes alone."""
+    found = set(sources)
+    for node in graph.all_nodes():
+        if not found.isdisjoint(reads(node)) and not is_op(node, "Shape", "Size"):
+            found.update(node.outputs, *(body.inputs for body in bodies_of(node)))
+    return found
+
+
+def near_poles(graph: ir.Graph) -> set[ir.Value]:
+    """The operands of roots, logarithms and divisions, with the sums and squares behind them."""
+
+    def has_one_operand(node: ir.Node) -> bool:
+        computed = {x for x in node.inputs if x is not None and constant_of(x) is None and is_float(x)}
+        sums = is_op(node, "ReduceMean", "ReduceSum", "Abs", "Clip", "Max", *ARITHMETIC_OPS)
+        return (sums or only_moves_values(node)) and len(computed) == 1
+
+    operands = (node.inputs[-1] for node in graph if is_op(node, "Div", "Log", "Reciprocal", "Sqrt"))
+    return upstream(value_flow(graph, has_one_operand), filter(None, operands))

@@ -5,9 +5,10 @@ Their range grows with the length of the sequence, and a small error in an angle
 
 import onnx_ir as ir
 
+from quantize.graph.dataflow import computed_from
 from quantize.graph.roles import Roles
 from rewrites.layers import LINEAR_OPS, stored_behind, weights_of
-from rewrites.topology import bodies_of, reads
+from rewrites.topology import reads
 from rewrites.values import array_of, is_op, required_inputs
 
 # Up to this width, an encoder's table that is not added to the tokens holds angles, or a bias for each head.
@@ -17,15 +18,9 @@ _WIDEST_ENCODING = 128
 def position_encodings(graph: ir.Graph) -> set[ir.Node]:
     roles = Roles.of(graph)
     only_places = () if roles.tokens is None else roles.tokens.without_content
-    content = {value for value in required_inputs(graph) if value.name not in only_places}
-    found = set()
-    for node in graph.all_nodes():
-        if content.isdisjoint(reads(node)):
-            if _is_encoding(node, roles.predicts_tokens):
-                found.add(node)
-        elif not is_op(node, "Shape", "Size"):
-            content.update(node.outputs, *(body.inputs for body in bodies_of(node)))
-    return found
+    content = computed_from(graph, (x for x in required_inputs(graph) if x.name not in only_places))
+    without_content = (node for node in graph.all_nodes() if content.isdisjoint(reads(node)))
+    return {node for node in without_content if _is_encoding(node, roles.predicts_tokens)}
 
 
 def _is_encoding(node: ir.Node, in_language_model: bool) -> bool:

@@ -170,7 +170,7 @@ class Quantizer:
 
     def set_width(self, num_bits: int) -> None:
         self.node.attributes["num_bits"] = ir.AttrInt64("num_bits", num_bits)
-        del self.node.metadata_props[_FREE_WIDTH_KEY]
+        self.node.metadata_props.pop(_FREE_WIDTH_KEY, None)
 
     def set_grid(self, grid: Grid) -> None:
         for each in ir.convenience.convert_attributes(grid.attributes()):

@@ -23,6 +23,7 @@ from quantize.runtime.backend import Backend
 from rewrites.bodies import detach_bodies
 from rewrites.builder import DOMAIN, Builder
 from rewrites.editing import keep_outputs
+from rewrites.enclosures import OpenEnclosuresPass
 from rewrites.inference import infer_shapes
 from rewrites.noise import is_random
 from rewrites.passes.opset import with_opset
@@ -66,13 +67,14 @@ class Alignment:
         return copy
 
     @contextlib.contextmanager
-    def file(self, path: Path) -> Iterator[Path]:
-        """As `pinned`, for a file."""
+    def file(self, path: Path, finish: Callable[[ir.Model], None] = lambda _: None) -> Iterator[Path]:
+        """As `pinned`, for a file. `finish` may edit the pinned model before it is written."""
         if not self.is_needed:
             yield path
             return
         with tempfile.TemporaryDirectory(prefix="onnx-qat-") as folder:
-            save_model(finished(self.pinned(open_model(path))), copy := Path(folder, path.name))
+            finish(model := self.pinned(open_model(path)))
+            save_model(finished(model), copy := Path(folder, path.name))
             yield copy
 
     def samples(self, samples: Samples) -> Samples:
@@ -116,6 +118,7 @@ def _inlined(model: ir.Model) -> ir.Model:
 
 
 def _with_types(model: ir.Model) -> ir.Model:
+    OpenEnclosuresPass()(model)
     model = with_opset(_inlined(model) if _has_functions(model) else model, LOWEST_OPSET)
     infer_shapes(finished(model))
     return model

@@ -23,6 +23,7 @@ SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 # Small, so that a bias beside all-zero weights is still rounded finely.
 SCALE_OF_EMPTY_RANGE = float(np.finfo(np.float32).eps)
 _LARGEST_FLOAT8 = 448
+WIDE_BITS = 16
 
 
 class Ops(Protocol):

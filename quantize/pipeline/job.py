@@ -16,7 +16,7 @@ from quantize.calibration.options import CalibrateOptions, CalibrationReport
 from quantize.calibration.source import Source, spread_sample
 from quantize.calibration.stage import Acceptance, calibrate_in_place
 from quantize.data import Data, DataOptions, Samples, open_samples, require_variation
-from quantize.exporting.stage import require_format, require_quantizers
+from quantize.exporting.stage import require_quantizers
 from quantize.graph.feeding import explaining_tokens, samples_for
 from quantize.graph.files import open_model, runnable
 from quantize.graph.fitted_samples import remember_fitted
@@ -127,7 +127,6 @@ class Job:
         self.validated: list[int] = []
         self.alignment = Alignment(original, self._backend)
         if rewriting is not None:
-            require_format(model, rewriting.format)
             check_validity(model)
             if not self.came_quantized and not any(quantizers_in(original.graph)):
                 with explaining_tokens(self.samples):

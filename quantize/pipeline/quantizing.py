@@ -13,7 +13,7 @@ import onnxruntime as ort
 from quantize.calibration.options import FINE_GRID_BITS, CalibrateOptions, CalibrationReport, Standing
 from quantize.calibration.source import spread_sample
 from quantize.data import Samples
-from quantize.exporting.stage import export_in_place
+from quantize.exporting.stage import export_in_place, require_options
 from quantize.graph.quantizer import count_quantizers
 from quantize.metrics.comparison import CompareOptions, Comparison
 from quantize.pipeline.gate import AccuracyError, Gate, GateOptions
@@ -23,7 +23,7 @@ from quantize.pipeline.writing import Export, ModelFile, export_checked, write_c
 from quantize.planning.plan_file import with_plan_file
 from quantize.runtime.progress import Progress
 from quantize.runtime.ranks import Ranks
-from quantize.targets.options import RewriteOptions
+from quantize.targets.options import ExportOptions, RewriteOptions
 from quantize.targets.registry import target_of
 from quantize.targets.saturation import processor_saturates
 from quantize.training.options import TrainOptions, TrainReport
@@ -45,6 +45,7 @@ class QuantizeOptions:
     calibration: CalibrateOptions
     training: TrainOptions
     gate: GateOptions
+    export: ExportOptions
     threads: int
 
     @classmethod
@@ -55,6 +56,7 @@ class QuantizeOptions:
             options_among(CalibrateOptions, arguments),
             options_among(TrainOptions, arguments),
             options_among(GateOptions, arguments),
+            options_among(ExportOptions, arguments),
             arguments["threads"],
         )
 
@@ -78,6 +80,7 @@ class Quantization:
         self, job: Job, original: ModelSource, options: QuantizeOptions, progress: Progress, ranks: Ranks
     ) -> None:
         self._job, self._options, self._ranks = job, options, ranks
+        require_options(job.model, options.export)
         job.open_validation(options.training)
         if options.gate.can_fail:
             job.accepts = self._standing
@@ -124,7 +127,7 @@ class Quantization:
                 path, comparison, session, self._must_be_close(training, comparison), remedy
             )
 
-        outcome.export = export_checked(job.model, options.rewriting.format, file, measurement, approve)
+        outcome.export = export_checked(job.model, options.export, file, measurement, approve)
 
     def _uses_labels(self) -> bool:
         job, training = self._job, self._options.training
@@ -181,7 +184,7 @@ class Quantization:
                     ModelFile(Path(folder, "candidate.onnx")),
                     self._job.alignment.unpinned(candidate.clone()),
                 )
-                write_checked(export_in_place(plain, self._options.rewriting.format), file)
+                write_checked(export_in_place(plain, self._options.export), file)
                 session = self._measurement.options.session(file.path)
                 comparison = self._measured_after(None)[0].compare(file.path, session)
                 standing = self._gate.standing(comparison, session)

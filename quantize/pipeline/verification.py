@@ -1,15 +1,18 @@
 """Verifies an export against its simulation, the eval graph."""
 
+import contextlib
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx_ir as ir
 import onnxruntime as ort
 
+from quantize.data import Batch
 from quantize.diagnosis.files import QuantizedFile
 from quantize.diagnosis.kernels import saturating_layers
+from quantize.exporting.cpu_fallback import leave_floats_to_cpu
 from quantize.graph.eval_graph import make_eval_graph
 from quantize.graph.modes import float_model
 from quantize.graph.quantizer import quantizers_in
@@ -25,7 +28,8 @@ from quantize.metrics.comparison import (
 )
 from quantize.pipeline.measurement import Measurement
 from quantize.runtime.cpu.backend import CpuBackend
-from quantize.targets.registry import target_of
+from quantize.targets.target import Target
+from rewrites.builder import Builder
 from rewrites.editing import keep_outputs
 from rewrites.errors import QuantizeError, quoted
 from rewrites.program import SessionSettings
@@ -42,32 +46,51 @@ logger = logging.getLogger("onnx_qat")
 class Verification:
     """Keeps the eval graph's outputs for the first few samples, and compares the export's with them."""
 
-    def __init__(self, measurement: Measurement) -> None:
-        self._roles = Roles(None, [])
+    def __init__(self, measurement: Measurement, target: Target) -> None:
+        self._roles, self._target = Roles(None, []), target
         self._measurement, self._threads = measurement, measurement.options.threads
         self._batches = first_batches(measurement.samples, measurement.indices)
         self._simulated: list[dict[str, Array]] = []
         self._unrounded: list[dict[str, Array]] = []
         self.sample_outputs = SampleOutputs()
+        # The target's own runtime gets small batches of one shape, as it may compile the file for that.
+        self.batches_for_runtime: list[Batch] = []
+        self._simulated_for_runtime: list[dict[str, Array]] = []
 
-    def simulate(self, graph: ir.Model) -> None:
+    @property
+    def samples(self) -> int:
+        """How many samples the outputs are compared on. That is none if no output is a float."""
+        return sum(batch.count for batch in self._batches) if self._simulated else 0
+
+    def simulate(self, graph: ir.Model, samples_for_runtime: int = 0) -> None:
         """Record the eval graph's outputs. Call before the export. The graph is modified in place to its eval graph."""
-        make_eval_graph(graph, target_of(graph.graph).narrowest_range)
+        make_eval_graph(graph, self._target)
         graph = self._measurement.alignment.pinned(graph)
         self._roles = Roles.of(graph.graph)
-        self._simulated = self._run(graph.clone())
+        self.batches_for_runtime = self._alike_batches(samples_for_runtime)
+        outputs = self._run(graph.clone(), [*self._batches, *self.batches_for_runtime])
+        self._simulated, self._simulated_for_runtime = (
+            outputs[: len(self._batches)],
+            outputs[len(self._batches) :],
+        )
         # An imported original rounds as the graph does, so the usual noise is measured against an unrounded copy.
         if any(quantizer.imported for quantizer in quantizers_in(graph.graph)):
-            self._unrounded = self._run(float_model(graph, original=False))
+            self._unrounded = self._run(float_model(graph, original=False), self._batches)
 
-    def _run(self, model: ir.Model) -> list[dict[str, Array]]:
+    def _alike_batches(self, count: int) -> list[Batch]:
+        measurement, size = self._measurement, self._measurement.samples.signature.batch_size or 1
+        batches = list(measurement.samples.batches(measurement.indices[:count], size)) if count else []
+        shapes = [[x.shape for x in batch.inputs.values()] for batch in batches]
+        return [batch for batch, own in zip(batches, shapes, strict=True) if own == shapes[0]]
+
+    def _run(self, model: ir.Model, batches: list[Batch]) -> list[dict[str, Array]]:
         keep_outputs(
             model.graph, [y for y in model.graph.outputs if is_float(y) and y.name not in self._roles.caches]
         )
         if not model.graph.outputs:
             return []
         program = CpuBackend(self._threads).open(model, in_order=self._roles.predicts_tokens)
-        return [widened(program.run(batch.inputs)) for batch in self._batches]
+        return [widened(program.run(batch.inputs)) for batch in batches]
 
     def measure(self, path: Path, session: ort.InferenceSession) -> Comparison:
         """Compare the file with float. Refuse it if it is wrong in itself, and warn if only onnxruntime errs."""
@@ -87,15 +110,42 @@ class Verification:
             )
         return [run_session(session, self._simulated[0], batch) for batch in self._batches]
 
-    def _distances(self, outputs: Iterable[dict[str, Array]]) -> dict[str, float]:
+    @contextlib.contextmanager
+    def pinned_file(self, path: Path) -> Iterator[Path]:
+        """The file in the form that the simulation has, for the target's own runtime."""
+
+        def finish(model: ir.Model) -> None:
+            if self._target.conventions.lacks_floats:
+                leave_floats_to_cpu(Builder(model.graph), self._target)
+
+        with self._measurement.alignment.file(path, finish) as pinned:
+            yield pinned
+
+    def mismatch_in_runtime(self, outputs: list[dict[str, Array]]) -> str | None:
+        """Describe how these outputs for `batches_for_runtime` differ from the simulation, if they do."""
+        for simulated, got in zip(self._simulated_for_runtime, outputs, strict=True):
+            for name, y in simulated.items():
+                if name not in got or got[name].shape != y.shape:
+                    return f"the output '{name}' has another shape than in the simulation"
+        distances = self._distances(
+            self.batches_for_runtime, self._simulated_for_runtime, map(widened, outputs)
+        )
+        return self._beyond_noise(distances, _NOTABLE_SHARE)
+
+    def _distances(
+        self, batches: list[Batch], simulated: list[dict[str, Array]], outputs: Iterable[dict[str, Array]]
+    ) -> dict[str, float]:
         noise = Noise(self._roles)
-        for batch, simulated, other in zip(self._batches, self._simulated, outputs, strict=True):
-            noise.add(batch, simulated, other)
+        for batch, wanted, got in zip(batches, simulated, outputs, strict=True):
+            noise.add(batch, wanted, got)
         return noise.relative()
 
     def _mismatch(self, outputs: Iterable[dict[str, Array]], least_share: float) -> str | None:
-        usual = self._distances(self._unrounded or self.sample_outputs.wanted)
-        for name, share in self._distances(outputs).items():
+        return self._beyond_noise(self._distances(self._batches, self._simulated, outputs), least_share)
+
+    def _beyond_noise(self, distances: dict[str, float], least_share: float) -> str | None:
+        usual = self._distances(self._batches, self._simulated, self._unrounded or self.sample_outputs.wanted)
+        for name, share in distances.items():
             if share > max(least_share, _MISMATCH_FACTOR * usual.get(name, math.inf)):
                 return (
                     f"the output '{name}' differs from the simulation (SQNR {-10 * math.log10(share):.1f} dB)"

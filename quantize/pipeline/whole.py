@@ -136,7 +136,7 @@ class WholeRun:
         outcome = Quantization(job, source, options, self.progress, self.ranks).run(file)
         unseen = job.held_out(options.training.seed) or list(range(len(job.samples)))
         if outcome.export is None and file is None:
-            outcome.export = Export(export_in_place(job.model, options.rewriting.format))
+            outcome.export = Export(export_in_place(job.model, options.export))
         return Result(outcome, record, float_bytes, job.came_quantized, output, unseen)
 
 

@@ -49,5 +49,5 @@ def quantize_without_data(graph: ir.Model, options: QuantizeOptions, file: Model
         raise QuantizeError(f"the target '{target.name}' needs a range for every activation; pass --data")
     report = calibrate_without_data(graph)
     outcome = Outcome(None, report, measured_on="nothing", quantizers=count_quantizers(graph.graph))
-    outcome.export = export_checked(graph, options.rewriting.format, file)
+    outcome.export = export_checked(graph, options.export, file)
     return outcome

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
@@ -16,10 +16,12 @@ from quantize.graph.files import finished
 from quantize.metrics.comparison import Comparison, default_session
 from quantize.metrics.latency import Latency
 from quantize.pipeline.measurement import Measurement
+from quantize.pipeline.runtimes.check import Verified, check_in_runtimes, samples_for_runtime
 from quantize.pipeline.timing import time_export
 from quantize.pipeline.verification import Verification
-from quantize.targets.options import ExportFormat
+from quantize.targets.options import ExportOptions
 from quantize.targets.registry import target_of
+from quantize.targets.releases import oldest_release
 from rewrites.errors import QuantizeError, one_line
 from rewrites.mapped import release_pages
 from rewrites.program import RunError
@@ -52,6 +54,9 @@ class Export:
     comparison: Comparison | None = None
     latency: Latency | None = None
     token_latency: Latency | None = None
+    # The oldest release of onnxruntime that loads it.
+    min_runtime: str | None = None
+    verified: list[Verified] = field(default_factory=list)
 
 
 def write_checked(model: ir.Model, file: ModelFile, inspect: Callable[[Path], None] = lambda _: None) -> int:
@@ -69,18 +74,20 @@ def write_checked(model: ir.Model, file: ModelFile, inspect: Callable[[Path], No
 
 def export_checked(
     graph: ir.Model,
-    format: ExportFormat,
+    options: ExportOptions,
     file: ModelFile | None = None,
     measurement: Measurement | None = None,
     approve: Approval = lambda *_: None,
 ) -> Export:
     """Export a graph, which must not be used afterwards, and check the result as docs/exporting.md says."""
-    is_timed = file is not None and target_of(graph.graph).conventions.runs_in_onnxruntime
+    target = target_of(graph.graph)
+    is_timed = file is not None and target.conventions.runs_in_onnxruntime
     is_timed &= weight_bytes(graph) <= _MOST_BYTES_TO_TIME
-    verification = None if measurement is None else Verification(measurement)
+    verification = None if measurement is None else Verification(measurement, target)
     if verification is not None:
-        verification.simulate(graph)
-    export = Export(export_in_place(graph, format))
+        verification.simulate(graph, samples_for_runtime(target, graph, options))
+    export = Export(export_in_place(graph, options))
+    export.min_runtime = f"1.{oldest_release(export.model)[0]}"
     if verification is not None:
         _free_float_weights(graph, export.model)
 
@@ -92,6 +99,8 @@ def export_checked(
         if verification is not None:
             export.comparison = verification.measure(draft, session)
             approve(draft, export.comparison, session)
+        del session
+        export.verified = check_in_runtimes(draft, export.model.graph, target, verification, options)
 
     with _place_for(file) as place:
         export.size_in_bytes = write_checked(export.model, place, inspect)

@@ -38,7 +38,9 @@ def insert_quantizers(op: Builder, record: Record, plan: Plan) -> None:
     for layer, derived in plan.biases.items():
         bias = input_of(layer, BIAS)
         with op.scope(f"{layer.name}/bias"):
-            rounded = round_bias(op, bias, quantizers[derived.input], quantizers[derived.weight])
+            rounded = round_bias(
+                op, bias, quantizers[derived.input], quantizers[derived.weight], derived.may_widen
+            )
             layer.replace_input_with(BIAS, delayed(bias, rounded))
     for bias, imported in plan.imported_biases.items():
         uses = list(bias.uses())

@@ -13,6 +13,7 @@ from quantize.graph.record import TRAINABLE_VARIABLES, Record, editing_record
 from quantize.planning import live_batch_norm, rules, tensorflow
 from quantize.planning.importing.importer import CAME_FLOAT, import_plan
 from quantize.planning.insertion import insert_quantizers
+from quantize.planning.integer_chips import adapt_to_integers
 from quantize.planning.language import options_for_language
 from quantize.planning.plan import OUT_OF_SCOPE, SKIPPED, Plan
 from quantize.planning.selection import Selector
@@ -27,6 +28,7 @@ from rewrites.editing import prune
 from rewrites.errors import QuantizeError
 from rewrites.layers import LINEAR_OPS, parameters_of, weights_of
 from rewrites.passes.fold_batch_norm import BatchNorm, fold_batch_norms
+from rewrites.passes.integer_forms import FORMS_OPSET, opset_for_forms
 from rewrites.passes.normalize import flatten, simplify
 from rewrites.passes.tie_tables import TieTablesPass
 from rewrites.values import is_op, name_of, rank_of
@@ -55,16 +57,21 @@ def make_plan(model: ir.Model, options: RewriteOptions, has_data: bool = True) -
     if record.target is None:
         # For tf.contrib.quantize, an Identity node is an activation.
         conventions = target.conventions
-        model = flatten(model, LOWEST_OPSET, conventions.follows_tensorflow, conventions.runs_in_onnxruntime)
+        opset = FORMS_OPSET if conventions.lacks_floats else LOWEST_OPSET
+        model = flatten(model, opset, conventions.follows_tensorflow, conventions.runs_in_onnxruntime)
         warnings = check_model(target, model.graph)
         if not record.stored_names() and (imported := import_plan(model, target, options)) is not None:
             imported.warnings += warnings
             return Planned(model, imported, [])
         simplify(model, record.stored_names())
+        if conventions.lacks_floats and (opset := opset_for_forms(model.graph)) > model.opset_imports[""]:
+            model = flatten(model, opset, keep_faster_fused=False)
         if not conventions.follows_tensorflow and not record.stored_names():
             TieTablesPass()(model)
         options = options_for_language(model.graph, target, options, has_data)
         live_norms = fold_batch_norms(Builder(model.graph), all_live=options.batch_norm == "live")
+        if conventions.lacks_floats:
+            adapt_to_integers(model, kept=[norm.node for norm in live_norms])
     selector = Selector(model.graph)
     settings = selector.settings(options)
     excluded = dict.fromkeys(selector.outside(options.scope), OUT_OF_SCOPE)
@@ -81,6 +88,8 @@ def make_plan(model: ir.Model, options: RewriteOptions, has_data: bool = True) -
     if options.freeze_bn_delay is not None and not live_norms:
         plan.warnings.append("freeze_bn_delay has no effect, as no batch normalization is live")
     plan.left_float |= {node: reason for node, reason in excluded.items() if reason and weights_of(node)}
+    if target.conventions.lacks_floats:
+        plan.left_float = {node: f"it runs on the CPU: {reason}" for node, reason in plan.left_float.items()}
     return Planned(model, plan, live_norms)
 
 

@@ -5,7 +5,7 @@ normalizations and shape arithmetic never meet a quantizer.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -18,9 +18,17 @@ from quantize.targets.saturation import ANY_BYTES
 from quantize.targets.target import Target
 from rewrites.builder import DOMAIN
 from rewrites.fused import has_definition
-from rewrites.layers import LINEAR_OPS, WEIGHTED_OPS, is_learned, stored_behind, weights_of
+from rewrites.layers import (
+    BIAS,
+    LINEAR_OPS,
+    NORMALIZATIONS,
+    WEIGHTED_OPS,
+    is_learned,
+    stored_behind,
+    weights_of,
+)
 from rewrites.topology import only_reader
-from rewrites.values import input_of, is_float, is_op
+from rewrites.values import input_of, is_float, is_op, required_inputs
 
 
 def _layer(planner: Planner, node: ir.Node) -> None:
@@ -32,7 +40,8 @@ def _layer(planner: Planner, node: ir.Node) -> None:
     if is_op(node, *planner.target.integer_biases) and weights[0].layer_input == 1:
         planner.bias(node, x, weight)
     is_transposed = weights[0].reader is not node
-    if planner.conventions.integers_everywhere and is_transposed and weight.spec.granularity == PER_TENSOR:
+    needs_group = planner.conventions.integers_everywhere and not planner.conventions.lacks_floats
+    if needs_group and is_transposed and weight.spec.granularity == PER_TENSOR:
         planner.plan.share(weights[0].reader, weight)
     _output_of_layer(planner, node)
 
@@ -59,12 +68,15 @@ def _product_of_activations(planner: Planner, node: ir.Node) -> None:
     left_float = planner.plan.left_float
     if is_fake_quantizer(dataflow.origin_of(input_of(node, 1))):
         planner.activation(node, 0)
-    elif node in planner.attention:
+    elif node in planner.attention and not planner.conventions.lacks_floats:
         left_float[node] = "attention weights are too small for an 8-bit grid"
     elif not is_op(node, "MatMul", "Gemm"):
         left_float[node] = "its weight is computed at run time"
     elif not all(input_of(node, index).dtype == ir.DataType.FLOAT for index in (0, 1)):
         left_float[node] = "its inputs are not known to be float32"
+    elif planner.conventions.lacks_floats:
+        planner.activation(node, 0)
+        planner.narrow_operand(node)
     elif (
         not planner.conventions.multiplies_wide_activations
         and (planner.options.activation_bits or 0) > DEFAULT_BITS
@@ -78,8 +90,11 @@ def _product_of_activations(planner: Planner, node: ir.Node) -> None:
 
 
 def _has_integer_inputs(planner: Planner, node: ir.Node) -> bool:
-    inputs = dataflow.data_inputs(node)
-    takes_constants = planner.conventions.integers_everywhere and any(x in planner.quantized for x in inputs)
+    inputs, conventions = dataflow.data_inputs(node), planner.conventions
+    has_some = any(x in planner.quantized for x in inputs)
+    if conventions.lacks_floats:
+        return has_some and all(x.dtype == ir.DataType.FLOAT for x in inputs)
+    takes_constants = conventions.integers_everywhere and has_some
     return all(x in planner.quantized or (takes_constants and is_learned(x)) for x in inputs)
 
 
@@ -87,16 +102,15 @@ def _integer_op(planner: Planner, node: ir.Node) -> None:
     if _rounds_its_inputs(planner, node):
         _output(planner, node)
     elif _has_integer_inputs(planner, node) and planner.wants_integers_from(node):
-        inputs = dataflow.data_inputs(node)
-        source = next(planner.quantized[x] for x in inputs if x in planner.quantized)
-        for index, x in enumerate(inputs):
-            if x in planner.quantized:
-                continue
-            if is_op(node, "LayerNormalization"):
-                weight = planner.constant(node, index, replace(source.spec.grid, num_bits=8))
-                planner.bias(node, source, weight)
+        sources = [planner.quantized[x] for x in dataflow.data_inputs(node) if x in planner.quantized]
+        widest = max((each.spec.grid for each in sources), key=lambda grid: grid.num_bits)
+        for index in dataflow.data_positions(node):
+            if not is_learned(node.inputs[index]):
+                planner.activation(node, index)
+            elif index == BIAS and is_op(node, *NORMALIZATIONS) and not planner.conventions.lacks_floats:
+                planner.bias(node, sources[0], planner.plan.placements[input_of(node, 1)])
             else:
-                planner.constant(node, index, source.spec.grid)
+                planner.constant(node, index, widest)
         _output(planner, node)
 
 
@@ -145,15 +159,25 @@ def _position_encoding(planner: Planner, node: ir.Node) -> None:
     planner.plan.left_float[node] = "it depends only on positions and lengths"
 
 
+def _is_refused(planner: Planner, node: ir.Node) -> bool:
+    return node in planner.refused
+
+
+def _refused(planner: Planner, node: ir.Node) -> None:
+    for weight in weights_of(node):
+        planner.weight(node, weight, None)
+
+
 def _float_weights(planner: Planner, node: ir.Node) -> None:
     planner.plan.left_float[node] = f"{planner.target.name} cannot load its weights as integers"
 
 
 def _integer_lookup(planner: Planner, node: ir.Node) -> None:
-    """Quantize a Gather's table. The rows share its scale if it is per tensor and has the activations' bit width."""
+    """Quantize a Gather's table. The rows share its scale if it is per tensor and the next operator can read it."""
     _weights_only(planner, node)
     table, bits = planner.plan.placements[input_of(node, 0)], planner.options.activation_bits or DEFAULT_BITS
-    if table.spec.granularity == PER_TENSOR and table.spec.grid.num_bits == bits:
+    fits = table.spec.grid.num_bits == bits or planner.conventions.lacks_floats
+    if table.spec.granularity == PER_TENSOR and fits:
         planner.plan.share(node, table)
         planner.quantized[node.outputs[0]] = table
     else:
@@ -185,6 +209,7 @@ def rules_for(target: Target) -> list[PlacementRule]:
         PlacementRule(WEIGHTED_OPS, _position_encoding, _encodes_positions, rounds_activations=False),
         PlacementRule(target.float_weights, _float_weights, _has_weights, rounds_activations=False),
         PlacementRule(LINEAR_OPS, _computed_weight, _has_computed_weight, rounds_activations=False),
+        PlacementRule((*WEIGHTED_OPS, *dataflow.MOVING_OPS, "Relu"), _refused, _is_refused),
         PlacementRule(target.layers, _layer),
         PlacementRule(lookups, _integer_lookup, _has_weights),
         PlacementRule(WEIGHTED_OPS, _weights_only, _has_weights, rounds_activations=False),
@@ -211,6 +236,10 @@ def place(plan: Plan, target: Target) -> None:
     for node in plan.graph:
         if node not in plan.excluded and (reason := _reason_for_float(planner, node)):
             plan.left_float.setdefault(node, reason)
+    if target.conventions.lacks_floats:
+        # What depends on shapes alone is computed once, when the file is loaded.
+        content = dataflow.computed_from(plan.graph, required_inputs(plan.graph))
+        plan.left_float = {node: why for node, why in plan.left_float.items() if node.outputs[0] in content}
 
 
 def _reason_for_float(planner: Planner, node: ir.Node) -> str | None:
@@ -222,6 +251,10 @@ def _reason_for_float(planner: Planner, node: ir.Node) -> str | None:
     if node.domain not in ("", DOMAIN):
         return "it has no integer kernel" if has_definition(node) else "onnx-qat has no rule for its domain"
     y = dataflow.after_clamps(node.outputs[0])
+    if node in planner.refused and not (dataflow.clamp_bounds(node) and y in planner.plan.placements):
+        return planner.refused[node]
+    if planner.conventions.lacks_floats and not is_float(y) and any(x and is_float(x) for x in node.inputs):
+        return "it has no integer kernel"
     if node.domain or not is_float(y) or dataflow.only_moves_values(node) or is_op(node, *LINEAR_OPS):
         return None
     reader = only_reader(y)

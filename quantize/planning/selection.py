@@ -10,6 +10,7 @@ from quantize.targets.options import LayerSettings, PlanRule, RewriteOptions
 from rewrites.errors import QuantizeError, suggest
 from rewrites.layers import weights_of
 from rewrites.passes.fold_batch_norm import FOLDED
+from rewrites.passes.integer_forms import former_labels
 
 
 def matching_names(pattern: str, names: Collection[str]) -> list[str]:
@@ -23,11 +24,14 @@ class Selector:
         self._by_label: dict[str, list[ir.Node]] = {}
 
     def _labelled(self) -> dict[str, list[ir.Node]]:
-        """The nodes by label: a node's name, its op type, and the names of its first output and of its weights."""
+        """The nodes by label: a node's name, its op type, and the names of its first output and of its weights.
+
+        A fused node also has those of the nodes that it replaced.
+        """
         if not self._by_label:
             for node in self._nodes:
                 weights = [(weight.value.name or "").removesuffix(FOLDED) for weight in weights_of(node)]
-                for label in (node.name, node.op_type, node.outputs[0].name, *weights):
+                for label in (node.name, node.op_type, node.outputs[0].name, *weights, *former_labels(node)):
                     self._by_label.setdefault(label or "", []).append(node)
         return self._by_label
 
@@ -50,7 +54,11 @@ class Selector:
         nodes = self._nodes if rule.match is None else self.matching(rule.match)
         if rule.op_type is None:
             return nodes
-        found = [node for node in nodes if node.op_type.lower() == rule.op_type.strip().lower()]
+        found = [
+            node
+            for node in nodes
+            if rule.op_type.strip().lower() in map(str.lower, (node.op_type, *former_labels(node)))
+        ]
         if not found:
             among = "" if rule.match is None else f" that matches '{rule.match}'"
             known = sorted({node.op_type for node in nodes})

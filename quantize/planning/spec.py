@@ -75,6 +75,8 @@ class DerivedSpec:
 
     input: ir.Value
     weight: ir.Value
+    # Whether the bias must still fit int32 if the layer comes to read its input at 16 bits.
+    may_widen: bool = False
 
 
 @dataclass(frozen=True, eq=False)

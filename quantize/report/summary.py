@@ -8,6 +8,7 @@ from quantize.calibration.options import CalibrationReport, Precision
 from quantize.metrics.comparison import Comparison
 from quantize.metrics.fidelity import OutputError
 from quantize.metrics.latency import Latency
+from quantize.pipeline.runtimes.check import Verified
 from quantize.report.plan_table import PlanRow
 from quantize.training.options import TrainReport
 from rewrites.errors import first_few
@@ -45,6 +46,9 @@ class Summary:
     latency: Latency | None = None
     # For a decoder, the time of one more token.
     token_latency: Latency | None = None
+    # For an export: the oldest release of onnxruntime that loads it, and the runtimes that it was verified in.
+    min_runtime: str | None = None
+    verified: list[Verified] | None = None
     # What was measured for each gate that the user gave.
     gates: list[str] = field(default_factory=list)
     # Whether the input was a QDQ model, which then takes the place of float in the other fields.
@@ -101,6 +105,9 @@ class Summary:
             against = f"{token.ratio:.2f} times float's {token.float_ms:.2f} ms"
             lines.append(("Per token", f"{token.quantized_ms:.2f} ms, {against}"))
         lines += [("Gate", f"passed: {finding}") for finding in self.gates]
+        lines += [("Verified", str(each)) for each in self.verified or ()]
+        if self.min_runtime is not None:
+            lines.append(("Loads in", f"onnxruntime {self.min_runtime} and newer"))
         by_reason = defaultdict(list)
         for node, reason in self.left_float.items():
             by_reason[reason].append(node)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from quantize.targets.target import Target
-from rewrites.layers import LINEAR_OPS, RECURRENT_OPS
+from rewrites.layers import LINEAR_OPS, NORMALIZATIONS, RECURRENT_OPS
 
 _POOLS = ("AveragePool", "GlobalAveragePool")
 
@@ -41,9 +41,18 @@ OPENVINO = Target(
     isolates_reductions=True,
     saturates=True,
     packs_weights=True,
+    runtime="openvino",
 )
 
-TENSORRT = Target("tensorrt", activations="signed", float8=True, block_sizes=(64, 128), rounds_skips=True)
+TENSORRT = Target(
+    "tensorrt",
+    activations="signed",
+    float8=True,
+    block_sizes=(64, 128),
+    rounds_skips=True,
+    keeps_float16=True,
+    runtime="tensorrt",
+)
 
 QNN = Target(
     "qnn",
@@ -51,15 +60,20 @@ QNN = Target(
     activations="unsigned",
     integer_outputs=LINEAR_OPS,
     integer_biases=("Conv", "ConvTranspose", "Gemm"),
-    unsigned_weights=("Gemm", "MatMul", "Gather"),
+    unsigned_weights=("Gather",),
+    # The default chip compiles no LSTM, and its GRU of 16 bits is wrong. So recurrent layers go to the CPU.
     integer_ops=(
-        *("Add", "Sub", "Mul", "Concat", "ReduceMean", "Resize", "LayerNormalization", *_POOLS),
-        *("Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu", "Sigmoid", "Softmax", "Tanh"),
+        *("Abs", "Add", "Clip", "Concat", "Div", "Max", "Min", "Mul", "Neg", "Sub", "Where"),
+        *("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Resize", *_POOLS, *NORMALIZATIONS),
+        *("Elu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "LogSoftmax", "Mish", "PRelu"),
+        *("Sigmoid", "Softmax", "Tanh"),
     ),
     binary_fixed_ranges=True,
     narrowest_range=1e-4,
+    multiplier_bits=11,
     static=True,
-    style="groups",
+    runtime="htp",
+    style="htp",
 )
 
 # planning/tensorflow.py places this target's quantizers, so only its bit widths and export settings matter.

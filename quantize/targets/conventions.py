@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-Style = Literal["pairs", "groups", "onnxruntime", "tensorflow"]
+Style = Literal["pairs", "groups", "htp", "onnxruntime", "tensorflow"]
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,8 @@ class Conventions:
             So a pair stands only where a new scale and zero point begin, and a Relu stays before it.
         integers_everywhere: A float operator would leave the accelerator. So each operator that can take
             integers gets them, for its constants too.
+        lacks_floats: It is Qualcomm's HTP, where one float operator stops the whole session. So attention is
+            quantized too, with 16 bits where 8 will not do, and the export leaves all float operators to the CPU.
         mixes_activation_widths: One graph may have activations of several bit widths.
         multiplies_wide_activations: It has a kernel for the product of two 16-bit activations.
         computes_on_levels: It runs Clip, Pad, Transpose and Gather directly on integers.
@@ -28,6 +30,7 @@ class Conventions:
 
     propagates_pairs: bool = False
     integers_everywhere: bool = False
+    lacks_floats: bool = False
     mixes_activation_widths: bool = True
     multiplies_wide_activations: bool = True
     computes_on_levels: bool = False
@@ -52,6 +55,7 @@ CONVENTIONS: dict[Style, Conventions] = {
     "groups": Conventions(
         integers_everywhere=True, mixes_activation_widths=False, multiplies_wide_activations=False
     ),
+    "htp": Conventions(integers_everywhere=True, lacks_floats=True, multiplies_wide_activations=False),
     "onnxruntime": _ONNXRUNTIME,
     "tensorflow": replace(_ONNXRUNTIME, runs_in_onnxruntime=False, follows_tensorflow=True),
 }

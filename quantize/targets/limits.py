@@ -103,7 +103,7 @@ def check_model(target: Target, graph: ir.Graph) -> list[str]:
     """Raises if the target cannot run the model. Returns warnings of what is left to do before it can."""
     if not target.static:
         return []
-    for node in filter(bodies_of, graph):
+    for node in () if target.conventions.lacks_floats else filter(bodies_of, graph):
         raise QuantizeError(
             f"{target.name} cannot run {describe(node)}; export the model without control flow"
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Literal, get_args
 
+from quantize.targets.releases import parse_release
 from rewrites.options import Flag, check_choice, check_count
 
 BatchNormMode = Literal["fold", "live"]
@@ -63,9 +64,7 @@ class RewriteOptions:
     )
     rules: Sequence[PlanRule] = ()
     # The format does not affect the training graph. It is here so that a bad one is refused before any work.
-    format: Annotated[ExportFormat, Flag("format", "'qoperator' writes onnxruntime's integer operators")] = (
-        field(default="qdq", compare=False)
-    )
+    format: ExportFormat = field(default="qdq", compare=False)
 
     def __post_init__(self) -> None:
         _check_widths(self.weight_bits, self.activation_bits)
@@ -85,3 +84,26 @@ class RewriteOptions:
         ]
         has_bits = any((each.weight_bits, each.activation_bits) != (None, None) for each in settings)
         return has_bits or self.float8
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """The options of the export, which `quantize.export` documents."""
+
+    format: Annotated[ExportFormat, Flag("format", "'qoperator' writes onnxruntime's integer operators")] = (
+        "qdq"
+    )
+    min_runtime: Annotated[
+        str | None, Flag("format", "write a file that this onnxruntime loads, such as 1.17", "RELEASE")
+    ] = None
+    skip_runtime_check: Annotated[
+        bool, Flag("format", "do not verify the file in OpenVINO, TensorRT or the HTP's simulator")
+    ] = False
+
+    def __post_init__(self) -> None:
+        if self.min_runtime is not None:
+            parse_release(self.min_runtime)
+
+    @property
+    def release(self) -> int | None:
+        return None if self.min_runtime is None else parse_release(self.min_runtime)

@@ -12,6 +12,7 @@ from rewrites.errors import QuantizeError
 from rewrites.layers import LINEAR_OPS
 from rewrites.options import check_choice
 
+RuntimeName = Literal["htp", "openvino", "tensorrt"]
 Signedness = Literal["either", "unsigned", "signed"]
 
 
@@ -40,11 +41,16 @@ class Target:
         saturates: Whether kernels may add pairs of products in 16 bits, which limits weights to 7.
         binary_fixed_ranges: Whether the scale after Sigmoid, Softmax and Tanh must be a power of two.
         narrowest_range: No range is narrower than this.
-        static: Whether it needs fixed shapes and indices that are not negative, and has no If, Loop or Scan.
+        multiplier_bits: The significant bits of the factor that takes a layer's sums to 16-bit activations.
+        static: Whether it needs fixed shapes and indices that are not negative. Unless its style is "htp", If,
+            Loop and Scan are refused.
         packs_weights: Whether weights of up to 4 bits may be stored as int4, behind a Cast to int8.
+        keeps_float16: Whether it computes in the types of the file, so that a float16 model must stay one.
+        runtime: The runtime, beside onnxruntime on the CPU, that each export is verified in if it is installed.
         style: "pairs" puts QuantizeLinear and DequantizeLinear only where a new scale and zero point begin, and
             the runtime propagates them.
             "groups" puts them around each operator that can take integers, and on its constants.
+            "htp" does so for attention too, mixes 8 and 16 bits, and leaves each float operator to the CPU.
             "onnxruntime" puts them around the operators between layers, and clamps and looks up integers.
             "tensorflow" writes them so too, but places them as tf.contrib.quantize does.
     """
@@ -70,8 +76,11 @@ class Target:
     saturates: bool = False
     binary_fixed_ranges: bool = False
     narrowest_range: float = 0.0
+    multiplier_bits: int | None = None
     static: bool = False
     packs_weights: bool = False
+    keeps_float16: bool = False
+    runtime: RuntimeName | None = None
     style: Style = "pairs"
 
     @property
@@ -87,6 +96,8 @@ class Target:
                 object.__setattr__(self, field.name, tuple(given))
         check_choice("the target's activations", self.activations, get_args(Signedness))
         check_choice("the target's style", self.style, get_args(Style))
+        if self.runtime is not None:
+            check_choice("the target's runtime", self.runtime, get_args(RuntimeName))
         for format in self.formats:
             check_choice("a format of the target", format, get_args(ExportFormat))
         for layer in (*self.layers, *self.integer_outputs, *self.integer_biases):

@@ -14,6 +14,7 @@ _ONLY_EXTENDED = frozenset(
         *("Conv", "ConvTranspose", "GlobalAveragePool", "GlobalMaxPool", "InstanceNormalization"),
         *("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "HardSigmoid", "HardSwish", "Mish", "Softplus"),
         *("Sin", "Cos", "Round", "GRU", "LSTM", "RNN", "MaxPool", "AveragePool"),
+        *("If", "Loop", "Scan", "Softsign", "Tan", "Atan", "ThresholdedRelu", "LpNormalization"),
         *("QuantizeLinear", "DequantizeLinear", "QLinearMatMul"),
     }
 )

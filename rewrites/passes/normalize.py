@@ -8,10 +8,12 @@ from onnx_ir.passes import common
 from rewrites.bodies import attach_bodies, detach_bodies
 from rewrites.builder import Builder
 from rewrites.editing import prune
+from rewrites.enclosures import OpenEnclosuresPass
 from rewrites.inference import forget_shapes, infer_shapes, infer_shapes_afresh
 from rewrites.passes.constant_inputs import drop_constant_inputs
 from rewrites.passes.expand_fused import expand_fused, opset_to_expand
 from rewrites.passes.fold_constants import fold_constants
+from rewrites.passes.nibbles import UnpackNibblesPass
 from rewrites.passes.opset import cap_opset, opset_for_shapes, with_opset
 from rewrites.passes.simplify import (
     give_layers_plain_biases,
@@ -33,6 +35,8 @@ def flatten(
     detach_bodies(model)
     common.InlinePass()(model)
     model.functions.clear()
+    OpenEnclosuresPass()(model)
+    UnpackNibblesPass()(model)
     # onnxruntime takes a graph without a name, but ONNX's checker does not.
     model.graph.name = model.graph.name or "graph"
     drop_constant_inputs(model)

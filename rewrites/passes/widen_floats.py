@@ -5,10 +5,12 @@ import onnx_ir as ir
 
 from rewrites.builder import Builder
 from rewrites.editing import hand_over_output
-from rewrites.layers import LINEAR_OPS
+from rewrites.layers import LINEAR_OPS, RECURRENT_OPS
 from rewrites.values import array_of, assign, input_of, is_op
 
 _FLOAT = ir.DataType.FLOAT
+# These keys of metadata mark a graph whose layers had float16 weights, and its nodes that computed in float32 even so.
+WAS_FLOAT16, WAS_FLOAT32 = "onnx_qat.was_float16", "onnx_qat.was_float32"
 
 
 def widen_floats(model: ir.Model) -> None:
@@ -17,6 +19,7 @@ def widen_floats(model: ir.Model) -> None:
     # Unless a layer has double weights, a double is there for its precision and is kept.
     if any(is_op(node, *LINEAR_OPS) and input_of(node, 1).dtype == ir.DataType.DOUBLE for node in graph):
         replaced.add(ir.DataType.DOUBLE)
+    _mark_half_precision(graph)
     outputs = {value: value.dtype for value in graph.outputs if value.dtype in replaced}
     for value in graph.initializers.values():
         if value.dtype in replaced and not value.is_graph_input():
@@ -28,6 +31,15 @@ def widen_floats(model: ir.Model) -> None:
         if value.dtype in replaced:
             value.type = ir.TensorType(_FLOAT)
     _cast_at_interface(graph, replaced, outputs)
+
+
+def _mark_half_precision(graph: ir.Graph) -> None:
+    layers = (node for node in graph.all_nodes() if is_op(node, *LINEAR_OPS, *RECURRENT_OPS))
+    if any(input_of(node, 1).dtype == ir.DataType.FLOAT16 for node in layers):
+        graph.metadata_props[WAS_FLOAT16] = "1"
+        for node in graph:
+            if node.outputs[0].dtype == _FLOAT:
+                node.metadata_props[WAS_FLOAT32] = "1"
 
 
 def _widen_attributes(node: ir.Node, replaced: set[ir.DataType]) -> None:

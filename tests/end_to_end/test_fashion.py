@@ -1,6 +1,7 @@
 """The real model on the committed sample. docs/accuracy.md has the figures on the whole test set."""
 
 import numpy as np
+import onnx
 import pytest
 
 import quantize
@@ -42,3 +43,16 @@ def test_training_wins_back_agreement_at_four_bits_and_ships_what_it_trained(tes
     simulated = quantize.Session(graph).run(test_images)["logits"].argmax(1)
     assert np.mean(simulated == predictions(exported, test_images, optimize=False)) >= 0.998
     assert count_kernels(exported)["QLinearConv"] == 17
+
+
+def test_the_file_of_four_bits_is_small_and_keeps_its_names(tmp_path):
+    data, path = {"image": model_inputs("train")["image"][:16]}, tmp_path / "small.onnx"
+    quantize.quantize_model(MODEL, data, weight_bits=4, activation_bits=4, calibrator="minmax", output=path)
+    assert path.stat().st_size < 60_000
+
+    def names(file):
+        graph = onnx.load(file).graph
+        layers = [node for node in graph.node if node.op_type in ("Conv", "Gemm", "Add", "MaxPool")]
+        return [each.name for each in (*graph.input, *graph.output, *layers)]
+
+    assert names(path) == names(MODEL)

@@ -1,5 +1,6 @@
 """Gathers what the choice of precisions depends on: the options of each quantizer, their costs and their errors."""
 
+import math
 from functools import cached_property, partial
 
 import numpy as np
@@ -8,11 +9,11 @@ import onnx_ir as ir
 from quantize.calibration.held_out import errors_on
 from quantize.calibration.options import FINE_GRID_BITS, Form
 from quantize.calibration.precision.costs import Costs, Shapes, tensors_to_size
-from quantize.calibration.precision.editing import WIDE_BITS
 from quantize.calibration.precision.errors import Errors, Rounding, predict_errors
 from quantize.calibration.precision.rescaling import Rescaling, find_rescalings
 from quantize.calibration.precision.solver import Problem
 from quantize.calibration.precision.structure import Choice, Junction, activation_quantizers, structure_of
+from quantize.calibration.precision.widening import choose_wide
 from quantize.calibration.source import Source
 from quantize.graph.dataflow import quantizer_behind
 from quantize.graph.dynamic import quantize_rows
@@ -20,7 +21,7 @@ from quantize.graph.modes import float_model
 from quantize.graph.quantizer import Quantizer
 from quantize.graph.roles import Roles
 from quantize.metrics.fidelity import worst_excess
-from quantize.operators.grid import NUMPY
+from quantize.operators.grid import NUMPY, WIDE_BITS
 from quantize.targets.registry import target_of
 from quantize.targets.target import Target
 from rewrites.builder import Builder
@@ -77,22 +78,46 @@ class PrecisionChooser:
 
     @property
     def has_options(self) -> bool:
-        conventions = self._target.conventions
-        is_free = len(self._pinned_junctions) < len(self.structure.junctions)
-        return is_free and not conventions.integers_everywhere and bool(Roles.of(self._model.graph).heads)
+        if self._target.conventions.integers_everywhere:
+            is_free = bool(self._widenable)
+        else:
+            is_free = len(self._pinned_junctions) < len(self.structure.junctions)
+        return is_free and bool(Roles.of(self._model.graph).heads)
+
+    @cached_property
+    def _widenable(self) -> list[str]:
+        has_wide = WIDE_BITS in self._target.activation_bits
+        return [name for name, each in self._quantizers.items() if has_wide and each.width_is_free]
 
     def can_improve(self, choice: Choice) -> bool:
-        """Whether any layer is left that may go from integers to float."""
+        """Whether any layer is left that may go from integers to float, or else any activation to 16 bits."""
+        if self._target.conventions.integers_everywhere:
+            return not choice.widened.issuperset(self._widenable)
         return not self._pinned_layers.issuperset(choice.integer_layers)
 
     def choose(self, budget: float) -> Choice:
         """Return the fastest choice whose activations add at most this many tolerances of error."""
         # If the graph is good as planned, only the time can be a reason to change it, and that needs no gradients.
         is_good = budget > 0 and self._planned_error <= budget
+        if self._target.conventions.integers_everywhere:
+            return Choice(
+                frozenset(self.structure.layers), {}, frozenset() if is_good else self._wide(budget)
+            )
         errors: Errors = {name: {"static": 0.0} for name in self._quantizers} if is_good else self._errors
         return Problem(
             self.structure, self._costs, errors, self._pinned_layers, self._pinned_junctions
         ).solve(budget)
+
+    def _wide(self, budget: float) -> frozenset[str]:
+        shapes = self._shapes[0]
+        elements = {name: math.prod(shapes[name_of(self._quantizers[name].x)]) for name in self._widenable}
+        return choose_wide(self._static_errors, elements, budget)
+
+    @cached_property
+    def _static_errors(self) -> dict[str, float]:
+        roundings = {name: self._roundings(name, []) for name in self._widenable}
+        errors = predict_errors(self._model, roundings, self._source.at_most(_SAMPLES_TO_PROBE))
+        return {name: forms["static"] for name, forms in errors.items()}
 
     @cached_property
     def _planned_error(self) -> float:
@@ -100,11 +125,12 @@ class PrecisionChooser:
 
     @cached_property
     def _costs(self) -> Costs:
-        shapes, rows = self._shapes()
+        shapes, rows = self._shapes
         return Costs(self._model.graph, self.structure, self._target, shapes, rows)
 
+    @cached_property
     def _shapes(self) -> tuple[Shapes, int]:
-        """Return the shapes for one sample, and how many rows a batch then has."""
+        """The shapes for one sample, and how many rows a batch then has."""
         names = tensors_to_size(self._model.graph, self.structure)
         probe = self._model.clone()
         op, values = Builder(probe.graph, "shape"), values_by_name(probe.graph)

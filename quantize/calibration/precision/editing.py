@@ -9,29 +9,32 @@ from quantize.calibration.layers import correctable_layers
 from quantize.calibration.options import Form, Precision
 from quantize.calibration.precision.rescaling import Rescaling, apply_rescaling
 from quantize.calibration.precision.structure import Choice, Structure, activation_quantizers
+from quantize.calibration.precision.widening import widen
 from quantize.graph.bias import round_bias, rounded_biases
 from quantize.graph.dataflow import only_moves_values, quantizer_behind, readers_of_weight
 from quantize.graph.dynamic import add_dynamic_quantizer
 from quantize.graph.quantizer import Quantizer, quantizers_in, thread_state, unthread_state
 from quantize.graph.record import editing_record
+from quantize.operators.grid import WIDE_BITS
 from quantize.targets.options import DEFAULT_BITS
+from quantize.targets.registry import target_of
 from quantize.targets.saturation import SAFE_WEIGHT_BITS
 from rewrites.builder import Builder
 from rewrites.editing import hand_over_output, prune, replace_uses
-from rewrites.layers import BIAS
+from rewrites.layers import BIAS, LINEAR_OPS
 from rewrites.values import input_of, is_op, optional_input
-
-WIDE_BITS = 16
 
 
 def apply_choice(
     model: ir.Model, structure: Structure, choice: Choice, rescalings: dict[str, Rescaling]
 ) -> None:
     """Edit the graph in place. A quantizer that gets 16 bits needs its range measured again."""
+    graph, quantizers = model.graph, activation_quantizers(model.graph)
     if not choice.float_junctions:
+        for name in choice.widened:
+            widen(quantizers[name], target_of(graph).binary_fixed_ranges)
         return
-    graph, op = model.graph, Builder(model.graph)
-    quantizers = activation_quantizers(graph)
+    op = Builder(graph)
     correctable = {layer.node.name: layer for layer in correctable_layers(graph)}
     precisions = choice.precisions(structure)
     with editing_record(graph) as record:
@@ -59,6 +62,21 @@ def apply_choice(
         thread_state(graph, record)
         _remove_idle_equalizers(graph, precisions)
         prune(graph, keep=record.originals.values())
+
+
+def remove_quantizers(graph: ir.Graph, quantizers: list[Quantizer]) -> None:
+    """Let these activations stay float, and so the layers that read them."""
+    op = Builder(graph)
+    with editing_record(graph) as record:
+        unthread_state(graph, record)
+        layers = (node for node in graph if is_op(node, *LINEAR_OPS))
+        _unround_biases(
+            op, {each.name or "" for each in layers if quantizer_behind(input_of(each, 0)) in quantizers}
+        )
+        for quantizer in quantizers:
+            _keep_only_for(op, quantizer, frozenset())
+        prune(graph, keep=record.originals.values())
+        thread_state(graph, record)
 
 
 def _keep_only_for(op: Builder, quantizer: Quantizer, layers: frozenset[str]) -> None:

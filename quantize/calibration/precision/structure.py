@@ -63,13 +63,15 @@ class Choice:
     integer_layers: frozenset[str]
     # For each junction that computes in float, by its number, the form of each quantizer that remains.
     float_junctions: dict[int, dict[str, Form]]
+    # For a chip without floats, which has no such junctions, the quantizers that get 16 bits.
+    widened: frozenset[str] = frozenset()
 
     @cached_property
     def forms(self) -> dict[str, Form]:
         return {name: form for forms in self.float_junctions.values() for name, form in forms.items()}
 
     def form_of(self, quantizer: str) -> Form:
-        return self.forms.get(quantizer, "static")
+        return "16-bit" if quantizer in self.widened else self.forms.get(quantizer, "static")
 
     def precisions(self, structure: Structure) -> dict[str, Precision]:
         """Return each layer's precision: that of its first quantizer which is not plainly static."""

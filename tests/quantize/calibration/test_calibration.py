@@ -8,6 +8,7 @@ from quantize.calibration.held_out import held_out_count, hold_out
 from quantize.calibration.layers import correctable_layers
 from quantize.graph.modes import float_model
 from tests.support import (
+    as_proto,
     count_kernels,
     images,
     initializers,
@@ -267,8 +268,9 @@ def test_a_range_stops_where_a_relu_hides_the_rest():
     )
     x = np.random.default_rng(0).uniform(-0.1, 1, (256, 2, 4, 4)).astype(np.float32)
     plain, default = (quality(model, {"x": x}, {"x": x}, calibrator=each)[1] for each in ("minmax", "auto"))
-    assert initializers(plain)["a/scale"] == pytest.approx(22 / 255, rel=0.01)
-    assert initializers(default)["a/scale"] == pytest.approx(3 / 255, rel=0.01)
+    for exported, width in ((plain, 22), (default, 3)):
+        (rounding,) = (node for node in as_proto(exported).graph.node if node.input[0] == "a")
+        assert initializers(exported)[rounding.input[1]] == pytest.approx(width / 255, rel=0.01)
 
 
 def test_the_default_leaves_room_for_what_few_samples_did_not_show():

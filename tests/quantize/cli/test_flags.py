@@ -11,7 +11,7 @@ from quantize.calibration.options import CalibrateOptions
 from quantize.cli.arguments import parse_arguments
 from quantize.data import DataOptions
 from quantize.pipeline.gate import GateOptions
-from quantize.targets.options import RewriteOptions
+from quantize.targets.options import ExportOptions, RewriteOptions
 from quantize.training.options import TrainOptions
 
 # For each stage: its command with the flags that it requires, its function, and its classes of options.
@@ -19,11 +19,11 @@ STAGES = {
     "prepare": ("prepare m -o o", quantize.create_training_graph, [RewriteOptions]),
     "calibrate": ("calibrate g --data d -o o", quantize.calibrate, [CalibrateOptions, DataOptions]),
     "train": ("train g --data d -o o --steps 7", quantize.train, [TrainOptions, DataOptions]),
-    "export": ("export g -o o", quantize.export, []),
+    "export": ("export g -o o", quantize.export, [ExportOptions]),
     "quantize": (
         "quantize m -o o",
         quantize.quantize_model,
-        [RewriteOptions, CalibrateOptions, TrainOptions, GateOptions, DataOptions],
+        [RewriteOptions, CalibrateOptions, TrainOptions, GateOptions, ExportOptions, DataOptions],
     ),
 }
 ONLY_IN_THE_COMMAND = {"command", "version", "json", "external_data"}
@@ -49,7 +49,7 @@ def test_a_command_has_its_functions_arguments_and_defaults(stage):
             assert flags[name] == (list(default) if isinstance(default, tuple) else default), name
 
 
-@pytest.mark.parametrize("stage", [stage for stage in STAGES if stage != "export"])
+@pytest.mark.parametrize("stage", STAGES)
 def test_a_function_has_the_fields_of_its_options_with_their_types_and_defaults(stage):
     _, function, classes = STAGES[stage]
     # Rules come from a plan file, the model's file from the model, and `prepare` writes no format.

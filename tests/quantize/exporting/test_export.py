@@ -1,5 +1,6 @@
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import quantize
@@ -60,9 +61,9 @@ def test_the_file_is_standard_and_keeps_the_interface():
     proto = as_proto(exported)
     assert b"onnx_qat" not in proto.SerializeToString()
     assert (proto.graph.input, proto.graph.output) == (source.graph.input, source.graph.output)
-    assert all(
-        node.inputs[2].is_initializer() for node in nodes_of(exported, "QuantizeLinear", "DequantizeLinear")
-    )
+    # Only a bias may go without a zero point.
+    for node in nodes_of(exported, "QuantizeLinear", "DequantizeLinear"):
+        assert node.inputs[0].dtype == ir.DataType.INT32 or node.inputs[2].is_initializer()
     for layer in nodes_of(exported, "Conv", "Gemm"):
         assert [stored_levels(layer, index).dtype.name for index in (1, 2)] == ["int4", "int32"]
         x, weight, bias = (value.producer().inputs[1].const_value.numpy() for value in layer.inputs)

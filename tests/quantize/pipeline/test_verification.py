@@ -18,16 +18,18 @@ from quantize.metrics.comparison import CompareOptions
 from quantize.pipeline import timing, writing
 from quantize.pipeline.measurement import Measurement
 from quantize.runtime.backend import Backend
+from quantize.targets.options import ExportOptions
 from rewrites.values import array_of, assign, input_of
 from tests.quantize.diagnosis import by_hand
 from tests.quantize.diagnosis.by_hand import FLOAT, X
 from tests.support import normal, parse, run_plain, sqnr_db
 
 QUANTIZE = "quantize float.onnx --data data.npz -o small.onnx"
+DEFAULTS = ExportOptions()
 
 
-def faulty_export(graph, format="qdq", factor=2):
-    exported = export_in_place(graph, format)
+def faulty_export(graph, options=DEFAULTS, factor=2):
+    exported = export_in_place(graph, options)
     scale = exported.graph.initializers["w2/scale"]
     assign(scale, array_of(scale) * np.float32(factor))
     return exported
@@ -42,7 +44,7 @@ def calibrated(model, data, **settings):
 
 
 def measure(graph, reference):
-    return writing.export_checked(graph, "qdq", measurement=reference)
+    return writing.export_checked(graph, DEFAULTS, measurement=reference)
 
 
 @pytest.fixture
@@ -51,7 +53,7 @@ def verified_export(monkeypatch):
 
     def verified_export(graph, export, reference=None):
         monkeypatch.setattr(writing, "export_in_place", lambda graph, _: export(graph))
-        return (measure(graph, reference) if reference else writing.export_checked(graph, "qdq")).model
+        return (measure(graph, reference) if reference else writing.export_checked(graph, DEFAULTS)).model
 
     return verified_export
 
@@ -78,7 +80,7 @@ def test_the_float_weights_are_gone_while_the_export_is_measured(given, monkeypa
 
 def test_the_function_refuses_a_gross_mismatch_and_warns_of_a_lesser_one(verified_export, caplog):
     graph, reference = calibrated(FLOAT, {"x": X})
-    verified_export(graph.clone(), export_in_place, reference)
+    verified_export(graph.clone(), partial(export_in_place, options=DEFAULTS), reference)
     assert not caplog.messages
     verified_export(graph.clone(), partial(faulty_export, factor=1.07), reference)
     assert "differs from the simulation" in caplog.text
@@ -92,7 +94,7 @@ def test_a_quantized_input_may_differ_from_its_simulation_by_the_noise_of_its_gr
     graph, reference = calibrated(original, {"x": X / 3})
 
     def export(graph, factor):
-        exported = export_in_place(graph)
+        exported = export_in_place(graph, DEFAULTS)
         scale = input_of(exported.graph[-1], 1).producer().inputs[1]
         assign(scale, array_of(scale) * np.float32(factor))
         return exported
@@ -105,7 +107,7 @@ def test_a_quantized_input_may_differ_from_its_simulation_by_the_noise_of_its_gr
 
 def test_without_data_a_model_that_does_not_load_is_refused(verified_export):
     def export(graph):
-        exported = export_in_place(graph)
+        exported = export_in_place(graph, DEFAULTS)
         exported.opset_imports["elsewhere"] = 1
         exported.graph[-1].domain = "elsewhere"
         return exported

@@ -302,7 +302,7 @@ SYMMETRIC = {"ActivationSymmetric": True}
         ("tensorrt", {"extra_options": SYMMETRIC}, True),
         ("tensorrt", {"extra_options": SYMMETRIC | {"WeightSymmetric": False}}, False),
         ("qnn", {"activation_type": UINT8, "weight_type": UINT8}, True),
-        ("qnn", {"activation_type": UINT8, "per_channel": True}, False),
+        ("qnn", {"activation_type": UINT8, "per_channel": True}, True),
         ("qnn", {"activation_type": UINT16, "weight_type": UINT16, "nodes_to_exclude": ["tanh"]}, False),
         ("qnn", {"activation_type": UINT16, "weight_type": INT8}, False),
     ],

@@ -95,7 +95,8 @@ def scale_and_zero_point(value):
         node = node.inputs[0].producer()
     if node is None or node.op_type != "DequantizeLinear":
         return None
-    return tuple(each.const_value.numpy() for each in node.inputs[1:])
+    levels, scale, *given = (each.const_value for each in node.inputs)
+    return scale.numpy(), given[0].numpy() if given else np.zeros(scale.shape, levels.dtype.numpy())
 
 
 def named(model, name):

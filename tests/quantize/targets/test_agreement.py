@@ -52,7 +52,11 @@ def assert_each_node_agrees(graph, exported, data):
     for node, index, twin in uses:
         x, fed = node.inputs[index], ir.val(f"{node.name}/fed_{index}", ir.DataType.FLOAT)
         numbers = simulated[twin]
-        if "pad_channels" in x.producer().name:
+        if (
+            node.op_type == "Conv"
+            and (levels := x.producer().inputs[0].producer())
+            and levels.op_type == "Pad"
+        ):
             numbers = np.pad(numbers, [(0, 0), (0, 4 - numbers.shape[1]), (0, 0), (0, 0)])
         wanted[x.name], feeds[fed.name] = (numbers, step_at(x, numbers)), numbers
         exported.graph.inputs.append(fed)

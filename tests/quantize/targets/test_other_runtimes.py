@@ -1,4 +1,4 @@
-"""TensorRT and QNN are held to their documented rules. OpenVINO really runs, if it is installed."""
+"""The form of the files for TensorRT, QNN and OpenVINO. tests/conformance runs them in those runtimes."""
 
 import collections
 import functools
@@ -46,14 +46,15 @@ def test_tensorrt(name, options):
     assert_plain_pairs(model)
     for node in nodes_of(model, "DequantizeLinear"):
         _, zero_point = scale_and_zero_point(node.outputs[0])
-        assert zero_point.dtype.name == ("float8_e4m3fn" if "float8" in options else "int8")
+        has_kernel = all(reader.name != "block/depthwise" for reader in node.outputs[0].consumers())
+        assert zero_point.dtype.name == ("float8_e4m3fn" if "float8" in options and has_kernel else "int8")
         assert not zero_point.any()
         assert node.inputs[0].is_initializer() or zero_point.shape == ()
         assert node.inputs[0].is_initializer() or node.inputs[0].producer().op_type == "QuantizeLinear"
         assert {reader.op_type for reader in node.outputs[0].consumers()} <= {*LAYERS, "Add", "Gather"}
     for layer in weighted_layers(model):
         x, weight, *bias = layer.inputs
-        assert is_dequantized(x)
+        assert is_dequantized(x) == ("float8" not in options or layer.name != "block/depthwise")
         assert weight.producer().attributes["axis"].value == (layer.op_type in ("ConvTranspose", "MatMul"))
         assert all(each.is_initializer() and each.dtype.name == "FLOAT" for each in bias)
 
@@ -79,23 +80,17 @@ def test_qnn(name, bits):
     assert_plain_pairs(model)
     for node in nodes_of(model, "QuantizeLinear"):
         scale, zero_point = (each.const_value.numpy() for each in node.inputs[1:])
-        assert zero_point.dtype.name == f"uint{bits}"
-        assert scale * (2**bits - 1) >= 1e-4
+        # A Softmax has 16 bits, and a table and the second operand of a product have 8.
+        assert zero_point.dtype.name in (("uint8", "uint16") if name == "encoder" else (f"uint{bits}",))
+        assert scale * np.iinfo(zero_point.dtype).max >= 1e-4
     for layer in weighted_layers(model):
         scale, zero_point = scale_and_zero_point(layer.inputs[1])
-        expected = ("int8", 1) if layer.op_type.startswith("Conv") else ("uint8", 0)
-        assert (zero_point.dtype.name, scale.ndim) == expected
+        assert (zero_point.dtype.name, scale.ndim) == ("int8", 1)
         assert all(scale_and_zero_point(bias)[1].dtype.name == "int32" for bias in layer.inputs[2:])
-    # Attention and the Gelu of five operators stay float. All else is in complete groups.
-    loose = set()
-    for node in model.graph:
+    for node in (node for node in model.graph if "uantizeLinear" not in node.op_type):
         data = [x for x in node.inputs if x.dtype is None or x.dtype.name == "FLOAT"]
-        readers = {reader.op_type for reader in node.outputs[0].consumers()}
-        if "QuantizeLinear" not in node.op_type and node.op_type != "DequantizeLinear":
-            loose |= (
-                set() if all(map(is_dequantized, data)) and readers == {"QuantizeLinear"} else {node.op_type}
-            )
-    assert loose == ({"MatMul", "Softmax", "Div", "Erf", "Add", "Mul"} if name == "encoder" else set())
+        assert all(map(is_dequantized, data))
+        assert {reader.op_type for reader in node.outputs[0].consumers()} == {"QuantizeLinear"}
     for gather in nodes_of(model, "Gather"):
         assert gather.name == "embed" or gather.inputs[1].const_value.numpy() == 5
 
@@ -115,7 +110,7 @@ def test_qnn_has_no_tiny_range():
         model, {"x": normal(1, 8, 4, scale=1e-6)}, target="qnn", min_agreement=0
     )
     assert all(
-        scale_and_zero_point(node.outputs[0])[0] * 255 >= 1e-4
+        np.all(scale_and_zero_point(node.outputs[0])[0] * 255 >= 1e-4)
         for node in nodes_of(exported, "DequantizeLinear")
     )
 

@@ -57,7 +57,8 @@ def test_the_export_refuses_a_format_too():
         quantize.export(graph, "qoperator")
 
 
-def test_qnn_refuses_control_flow_and_mixed_widths(tmp_path):
+def test_a_static_chip_of_ones_own_refuses_control_flow_and_mixed_widths(tmp_path):
+    quantize.register_target(quantize.Target("dsp", activation_bits=[8, 16], static=True, style="groups"))
     model = parse(
         """g (float[2, 4] x, bool c) => (float[2, 4] y) {
             m = MatMul (x, w)
@@ -67,10 +68,10 @@ def test_qnn_refuses_control_flow_and_mixed_widths(tmp_path):
         w=normal(0, 4, 4),
     )
     with pytest.raises(QuantizeError, match="without control flow"):
-        quantize.create_training_graph(model, "qnn")
+        quantize.create_training_graph(model, "dsp")
     (tmp_path / "plan.toml").write_text('[[rule]]\nop_type = "Gemm"\nactivation_bits = 16')
     with pytest.raises(QuantizeError, match="one width"):
-        quantize.create_training_graph(small_cnn(), "qnn", plan=tmp_path / "plan.toml")
+        quantize.create_training_graph(small_cnn(), "dsp", plan=tmp_path / "plan.toml")
 
 
 @pytest.mark.parametrize(

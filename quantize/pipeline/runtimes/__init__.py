@@ -1,0 +1,1 @@
+"""Verifies an export in the runtime that it is for."""
