@@ -11,7 +11,10 @@ import onnx_ir as ir
 from rewrites.builder import Builder
 from rewrites.editing import hand_over_output, prune, replace_uses, replace_value
 from rewrites.topology import bodies_of, only_reader, reads
-from rewrites.values import attribute, constant_of, copy_type, input_of, is_op, name_of
+from rewrites.values import array_of, attribute, constant_of, copy_type, input_of, is_op, name_of, producer_of
+
+# A Scan adds one axis to each result. With this many, no accelerator takes the Squeeze that removes them.
+_ADDED_AXES = list(range(6))
 
 
 def enclose(op: Builder, nodes: Sequence[ir.Node], captured: Container[ir.Value]) -> None:
@@ -32,8 +35,10 @@ def enclose(op: Builder, nodes: Sequence[ir.Node], captured: Container[ir.Value]
     inner.input("step", like=ir.val("", ir.DataType.FLOAT, []))
     count = len(states) + len(results)
     scan = op.node("Scan", *states, one_step, outputs=count, body=inner.graph, num_scan_inputs=1)
+    for value, like in zip(scan.outputs, (*states, *results), strict=True):
+        value.type = like.type
     for y, stacked in zip(results, scan.outputs[len(states) :], strict=True):
-        outer = op.Squeeze(stacked, [0])
+        outer = op.Squeeze(stacked, _ADDED_AXES)
         replace_uses([use for use in y.uses() if use.node not in inside], outer)
         if y.is_graph_output():
             hand_over_output(op, y, outer)
@@ -42,7 +47,7 @@ def enclose(op: Builder, nodes: Sequence[ir.Node], captured: Container[ir.Value]
             outer.name, y.name = y.name, op.names.fresh(f"{y.name}/inner")
     op.graph.remove(nodes)
     inner.graph.extend(nodes)
-    inner.graph.outputs.extend(results)
+    inner.graph.outputs.extend(inner.Unsqueeze(y, _ADDED_AXES[:-1]) for y in results)
 
 
 class OpenEnclosuresPass(ir.passes.InPlacePass):
@@ -65,23 +70,29 @@ def _is_enclosure(node: ir.Node) -> bool:
     body, steps, states = attribute(node, "body"), constant_of(node.inputs[-1]), len(node.inputs) - 1
     if attribute(node, "num_scan_inputs") != 1 or steps is None or steps.shape != (1,):
         return False
-    if body.initializers or body.inputs[-1].uses() or body.inputs[-1].is_graph_output():
+    if body.inputs[-1].uses() or body.inputs[-1].is_graph_output():
         return False
     has_final_states = any(y.uses() or y.is_graph_output() for y in node.outputs[:states])
-    return not has_final_states and all(_drops_first_axis(only_reader(y)) for y in node.outputs[states:])
+    return not has_final_states and all(
+        _has_axes(inner.producer(), "Unsqueeze", _ADDED_AXES[:-1])
+        and _has_axes(only_reader(y), "Squeeze", _ADDED_AXES)
+        for inner, y in zip(body.outputs[states:], node.outputs[states:], strict=True)
+    )
 
 
-def _drops_first_axis(node: ir.Node | None) -> bool:
-    axes = constant_of(node.inputs[-1]) if node is not None and is_op(node, "Squeeze") else None
-    return axes is not None and axes.tolist() == [0]
+def _has_axes(node: ir.Node | None, op_type: str, wanted: list[int]) -> bool:
+    axes = constant_of(node.inputs[-1]) if node is not None and is_op(node, op_type) else None
+    return axes is not None and axes.tolist() == wanted
 
 
 def _open(op: Builder, scan: ir.Node) -> None:
     body, states = attribute(scan, "body"), len(scan.inputs) - 1
-    results, nodes = list(body.outputs)[states:], list(body)
+    results, nodes = [input_of(producer_of(y), 0) for y in body.outputs[states:]], list(body)
     body.outputs.clear()
     body.remove(nodes)
     op.graph.extend(nodes)
+    for stored in list(body.initializers.values()):
+        replace_uses(tuple(stored.uses()), op.initializer(name_of(stored), array_of(stored)))
     for index in range(states):
         replace_uses(tuple(body.inputs[index].uses()), input_of(scan, index))
     for y, stacked in zip(results, scan.outputs[states:], strict=True):

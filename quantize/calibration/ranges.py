@@ -21,6 +21,7 @@ from quantize.graph.weight_ranges import by_channel, full_range, quantized_weigh
 from quantize.operators.channels import Channels
 from quantize.operators.grid import NUMPY
 from quantize.targets.options import DEFAULT_BITS
+from quantize.targets.registry import target_of
 from rewrites.mapped import release_pages
 from rewrites.topology import only_reader
 from rewrites.values import input_of, is_op
@@ -34,6 +35,8 @@ _SEARCHES = {
 _EXPECTED_BATCHES = 32
 # A histogram of fewer values says too little about the tails to clip them.
 _FEWEST_VALUES_TO_TRIM = 1e6
+# The HTP's kernels of 16 bits are off by several steps, so a larger step costs more there.
+_HEADROOM_ON_HTP = 1.25
 
 
 def _method_for(quantizer: Quantizer, calibrator: Calibrator) -> Calibrator:
@@ -45,10 +48,10 @@ def _method_for(quantizer: Quantizer, calibrator: Calibrator) -> Calibrator:
     return "mse" if quantizer.grid.num_bits < FINE_GRID_BITS else "auto"
 
 
-def _with_headroom(quantizer: Quantizer, observer: RangeObserver) -> Extremes:
+def _with_headroom(quantizer: Quantizer, observer: RangeObserver, most_headroom: float) -> Extremes:
     """Widen the observed range, since at a high bit width clipping a new sample costs more than a larger step."""
     low, high = observer.expected_range(_EXPECTED_BATCHES)
-    headroom = 2 ** ((quantizer.grid.num_bits - 8) / 4) if quantizer.grid.num_bits > 8 else 1
+    headroom = min(2 ** (max(quantizer.grid.num_bits - DEFAULT_BITS, 0) / 4), most_headroom)
     least, greatest = clamp_bounds(quantizer.x.producer()) or (-np.inf, np.inf)
     return np.maximum(low * headroom, least), np.minimum(high * headroom, greatest)
 
@@ -85,6 +88,7 @@ def set_activation_ranges(
     maps = [q for q in quantizers if _method_for(q, calibrator) == "auto" and _is_feature_map(q)]
     histograms = count_histograms(model, {q: observers[q] for q in (*searched, *maps)}, source, partners)
     masked = masked_values(model.graph)
+    most_headroom = _HEADROOM_ON_HTP if target_of(model.graph).conventions.lacks_floats else np.inf
     for quantizer, observer in observers.items():
         method, ends = _method_for(quantizer, calibrator), (observer.low, observer.high)
         if (
@@ -94,7 +98,7 @@ def set_activation_ranges(
         ):
             ends = _trimmed(quantizer, observer, histograms[quantizer])
         elif method == "auto":
-            ends = _with_headroom(quantizer, observer)
+            ends = _with_headroom(quantizer, observer, most_headroom)
         elif method == "ema":
             ends = observer.usual_range
         elif quantizer in histograms and histograms[quantizer].counts.any():
@@ -108,7 +112,7 @@ def set_activation_ranges(
 def _with_room_for_mask(quantizer: Quantizer, observer: RangeObserver) -> Extremes:
     """A mask that is subtracted goes upwards."""
     is_subtracted = any(is_op(node, "Sub") and index == 1 for node, index in quantizer.y.uses())
-    high = MASK_DEPTH if is_subtracted else _with_headroom(quantizer, observer)[1]
+    high = MASK_DEPTH if is_subtracted else _with_headroom(quantizer, observer, _HEADROOM_ON_HTP)[1]
     return np.minimum(observer.low, -MASK_DEPTH), np.maximum(observer.high, high)
 
 

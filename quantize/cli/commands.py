@@ -102,7 +102,7 @@ def _with_export(summary: Summary, written: Export, path: Path | None) -> Summar
     for node in enclosed_nodes(written.model.graph):
         if is_op(node, *WEIGHTED_OPS) and not is_op(node, "Gather"):
             summary.left_float.setdefault(
-                node.name or "", "it runs on the CPU: an input or its output is float"
+                node.name or "", "it runs on the CPU: an input or its output has no range"
             )
     return summary
 

@@ -3,7 +3,6 @@
 from collections.abc import Container
 
 import onnx_ir as ir
-from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from quantize.graph.qdq import is_qdq_op, level_type
 from rewrites.builder import Names
@@ -16,7 +15,6 @@ _SHORT_OPS = {"QuantizeLinear": "q", "DequantizeLinear": "dq"}
 
 def compact(model: ir.Model, given_names: Container[str]) -> None:
     """The nodes and tensors in `given_names`, the layers, and the weights with their scales keep their names."""
-    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _drop_zero_points_of_biases(model.graph)
     _shorten_names(model.graph, given_names)
     for node in model.graph.all_nodes():

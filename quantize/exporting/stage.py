@@ -1,6 +1,7 @@
 """The last stage: from a training graph or an eval graph to a standard file."""
 
 import onnx_ir as ir
+from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from quantize.exporting.compaction import compact
 from quantize.exporting.old_releases import fit_to_release
@@ -19,6 +20,7 @@ from rewrites.bodies import detach_bodies
 from rewrites.builder import Names
 from rewrites.collector import collector_paused
 from rewrites.errors import QuantizeError
+from rewrites.inference import infer_shapes
 from rewrites.passes.lowest_versions import use_lowest_versions
 from rewrites.passes.share_sizes import ShareSizesPass
 from rewrites.passes.widen_floats import WAS_FLOAT16
@@ -46,6 +48,7 @@ def export_in_place(model: ir.Model, options: ExportOptions) -> ir.Model:
         to_qoperator(exported)
     if options.release is not None:
         fit_to_release(exported, options.release)
+    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(exported)
     use_lowest_versions(exported, LOWEST_OPSET)
     if options.release is not None:
         require_release(exported, options.release)
@@ -86,6 +89,7 @@ def require_options(model: ir.Model, options: ExportOptions) -> None:
         raise QuantizeError(f"--min-runtime is a release of onnxruntime; leave it out for {target.name}")
     plain = float_model(model, original=False)
     detach_bodies(plain)
+    infer_shapes(plain)
     use_lowest_versions(plain, LOWEST_OPSET)
     require_release(plain, options.release)
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize.exporting.cpu_fallback import is_integer_group
-from quantize.graph.dataflow import data_positions
+from quantize.graph.dataflow import data_positions, only_moves_values
 from quantize.graph.qdq import QdqParameters, level_type
 from quantize.targets.target import Target
 from rewrites.builder import Builder
@@ -39,10 +39,12 @@ def match_widths(op: Builder, target: Target) -> None:
                 widened[x] = _widen(op, producer_of(x))
         return widened[x]
 
+    for node in [node for node in op.graph if only_moves_values(node) and is_integer_group(node, target)]:
+        _keep_grid(op, node)
     for node in list(op.graph):
         if is_op(node, "QuantizeLinear") and _changes_narrow_scale(node):
             node.replace_input_with(0, wide(input_of(node, 0)))
-        elif is_integer_group(node, target):
+        elif is_integer_group(node, target) and not only_moves_values(node):
             if is_op(node, "InstanceNormalization"):
                 node.replace_input_with(BIAS, _as_int32(op, producer_of(input_of(node, BIAS))))
             readers = [reader for y in node.outputs for reader in y.consumers()]
@@ -56,6 +58,16 @@ def match_widths(op: Builder, target: Target) -> None:
             for quantize in (each for each in readers if level_type(each) == _NARROW):
                 with op.scope(f"{node.name}/wide"):
                     replace_uses([(quantize, 0)], _wide_pair(op, input_of(quantize, 0), like=quantize))
+
+
+def _keep_grid(op: Builder, move: ir.Node) -> None:
+    """The HTP moves levels without converting them, so any other grid must come after the input's."""
+    before = producer_of(input_of(move, 0))
+    for quantize in (reader for y in move.outputs for reader in y.consumers()):
+        if _parameters(quantize).key != _parameters(before).key and _parameters(before).axis is None:
+            with op.scope(move.name or ""):
+                levels = op.QuantizeLinear(input_of(quantize, 0), *before.inputs[1:])
+                quantize.replace_input_with(0, op.DequantizeLinear(levels, *before.inputs[1:]))
 
 
 def _changes_narrow_scale(quantize: ir.Node) -> bool:
@@ -103,7 +115,14 @@ def _wide_pair(op: Builder, x: ir.Value, like: ir.Node) -> ir.Value:
 def _widen(op: Builder, dequantize: ir.Node) -> ir.Value:
     levels = input_of(dequantize, 0)
     if not levels.is_initializer():
-        return _wide_pair(op, dequantize.outputs[0], like=dequantize)
+        x, quantize = dequantize.outputs[0], levels.producer()
+        if quantize is not None and input_of(quantize, 0).is_graph_input():
+            # The provider leaves an input's pair to the CPU, and cannot compile a conversion right behind it.
+            lowest = op.DequantizeLinear(np.uint8(0), *dequantize.inputs[1:])
+            x = op.DequantizeLinear(
+                op.QuantizeLinear(op.Max(x, lowest), *quantize.inputs[1:]), *quantize.inputs[1:]
+            )
+        return _wide_pair(op, x, like=dequantize)
     stored = op.initializer(f"{levels.name}/wide", _finer_levels(array_of(levels)))
     return op.DequantizeLinear(stored, *_finer_parameters(op, dequantize), axis=attribute(dequantize, "axis"))
 

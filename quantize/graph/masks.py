@@ -85,15 +85,24 @@ def bound_masks(op: Builder) -> None:
     """Limit each mask to MASK_DEPTH where it meets the scores of a Softmax. Sort the graph afterwards."""
     graph = op.graph
     products = (node.outputs[0] for node in graph if is_op(node, *LINEAR_OPS))
-    scores = softmax_scores(graph) & downstream(value_flow(graph, adjusts_scores), products)
+    flow = value_flow(graph, adjusts_scores)
+    scores = softmax_scores(graph) & downstream(flow, products)
     masks, bounded = unbounded_values(graph) - scores, {}
     for node in [node for node in graph if is_op(node, "Add", "Sub", "Where") and node.outputs[0] in scores]:
-        for index in data_positions(node):
+        for index in data_positions(node) if all(map(_is_hidden, downstream(flow, node.outputs))) else ():
             if (mask := input_of(node, index)) in masks:
                 if mask not in bounded:
                     bounded[mask] = _bounded(op, mask)
                 node.replace_input_with(index, bounded[mask])
                 node.metadata_props[_BOUNDED] = "1"
+
+
+def _is_hidden(scores: ir.Value) -> bool:
+    """Whether nothing but a Softmax would show how deep a mask in these scores is."""
+    readers = scores.consumers()
+    return not scores.is_graph_output() and all(
+        adjusts_scores(each) or is_op(each, "Softmax", "Shape") for each in readers
+    )
 
 
 def _bounded(op: Builder, mask: ir.Value) -> ir.Value:

@@ -117,7 +117,7 @@ class Planner:
         grid = FLOAT8 if self.options.float8 else Grid(given or DEFAULT_BITS, False, symmetric, "onnx")
         is_free = given is None and self.conventions.mixes_activation_widths and not self.options.float8
         note = ""
-        if x in self._wide and asked.activation_bits is None and grid.num_bits < WIDE_BITS:
+        if x in self._wide and grid.num_bits < WIDE_BITS:
             grid, is_free, note = replace(grid, num_bits=WIDE_BITS), False, "a Softmax needs 16 bits"
         spec = QuantizationSpec(grid, range=self._range_of(x, grid), width_is_free=is_free)
         placement = Placement(f"{x.name}/act_quant", x, spec, [], note=note)
@@ -127,7 +127,9 @@ class Planner:
         return self.plan.add(placement)
 
     def _range_of(self, x: ir.Value, grid: Grid) -> OwnRange | FixedRange:
-        if (known := dataflow.known_range(x)) is None:
+        # The HTP imposes the scale of a Sigmoid on a HardSigmoid too.
+        is_gate = self.conventions.lacks_floats and is_op(dataflow.origin_of(x), "HardSigmoid")
+        if (known := dataflow.KNOWN_RANGES["Sigmoid"] if is_gate else dataflow.known_range(x)) is None:
             return OwnRange()
         if not self.target.binary_fixed_ranges:
             return FixedRange(*known)

@@ -55,7 +55,7 @@ CONVENTIONS: dict[Style, Conventions] = {
     "groups": Conventions(
         integers_everywhere=True, mixes_activation_widths=False, multiplies_wide_activations=False
     ),
-    "htp": Conventions(integers_everywhere=True, lacks_floats=True, multiplies_wide_activations=False),
+    "htp": Conventions(integers_everywhere=True, lacks_floats=True),
     "onnxruntime": _ONNXRUNTIME,
     "tensorflow": replace(_ONNXRUNTIME, runs_in_onnxruntime=False, follows_tensorflow=True),
 }

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from rewrites.errors import QuantizeError
 from rewrites.fused.registry import lacks_schema
-from rewrites.inference import schema_of
+from rewrites.passes.lowest_versions import first_opset
 from rewrites.passes.nibbles import NIBBLE_TYPES
 from rewrites.values import attribute, constant_tensor, is_op
 
@@ -49,11 +49,7 @@ def _needs(model: ir.Model) -> Iterator[tuple[int, str]]:
     opset = model.opset_imports[""]
     for node in model.graph.all_nodes():
         yield _BY_OPERATOR.get((node.domain, node.op_type), 0), node.op_type
-        if (
-            not node.domain
-            and not lacks_schema(node, opset)
-            and schema_of(node.op_type, opset).since_version == opset
-        ):
+        if not node.domain and not lacks_schema(node, opset) and first_opset(node, opset, 1) == opset:
             yield _BY_OPSET.get(opset, 0), f"{node.op_type} of opset {opset}"
         if is_op(node, "DequantizeLinear") and attribute(node, "block_size"):
             yield BLOCKS_RELEASE, "weights in blocks"
@@ -70,7 +66,4 @@ def _is_nibbles(value: ir.Value | None) -> bool:
 def require_release(model: ir.Model, release: int) -> None:
     needed, cause = oldest_release(model)
     if needed > release:
-        raise QuantizeError(
-            f"the model needs onnxruntime 1.{needed} for {cause}; raise --min-runtime, "
-            "or export the float model with an older opset"
-        )
+        raise QuantizeError(f"the export needs onnxruntime 1.{needed} for {cause}; raise --min-runtime")

@@ -11,6 +11,8 @@ from rewrites.editing import prune, replace_node
 from rewrites.errors import describe
 from rewrites.fused import MICROSOFT, UnsupportedFormError, define, has_definition
 from rewrites.inference import infer_node
+from rewrites.passes.widen_floats import WAS_FLOAT16, WAS_FLOAT32
+from rewrites.topology import nodes_behind
 
 logger = logging.getLogger("onnx_qat")
 
@@ -44,7 +46,10 @@ def expand_fused(model: ir.Model, keep_faster: bool) -> bool:
                 continue
             try:
                 with op.beside(node) as inner:
-                    replace_node(inner, node, define(inner, node))
+                    results = define(inner, node)
+                    if WAS_FLOAT16 in model.graph.metadata_props:
+                        _keep_precision(node, results)
+                    replace_node(inner, node, results)
                 changed = True
             except UnsupportedFormError as error:
                 logger.debug("%s stays as it is: %s", describe(node), error)
@@ -54,3 +59,10 @@ def expand_fused(model: ir.Model, keep_faster: bool) -> bool:
         for graph in (*model.graph.subgraphs(), model.graph):
             prune(graph, keep=graph.initializers)
     return changed
+
+
+def _keep_precision(node: ir.Node, results: list[ir.Value | None]) -> None:
+    """The kernel of a normalization computes in float32 even on float16, in which squares overflow from 256 on."""
+    if "Normalization" in node.op_type or WAS_FLOAT32 in node.metadata_props:
+        for each in nodes_behind(filter(None, results), stop_at=set(node.inputs)):
+            each.metadata_props[WAS_FLOAT32] = "1"

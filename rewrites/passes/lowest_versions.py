@@ -34,7 +34,7 @@ def use_lowest_versions(model: ir.Model, at_least: int) -> None:
     current, nodes = model.opset_imports[""], list(model.graph.all_nodes())
     if not model.functions:
         needed = (
-            _first_opset(node, current, at_least)
+            first_opset(node, current, at_least)
             for node in nodes
             if not node.domain and onnx.defs.has(node.op_type, current)
         )
@@ -53,7 +53,8 @@ def _first_ir_version(dtype: ir.DataType) -> int:
     return next((version for name, version in _FIRST_IR_VERSIONS.items() if dtype.name.startswith(name)), 0)
 
 
-def _first_opset(node: ir.Node, current: int, at_least: int) -> int:
+def first_opset(node: ir.Node, current: int, at_least: int) -> int:
+    """The oldest opset, from `at_least` on, in which the node means what it does in the `current` one."""
     first = schema_of(node.op_type, current).since_version
     # Opset 22 changed where such a pool's last window may start, and 19 added this mode of padding.
     changed = node.attributes.get_int("ceil_mode") or node.attributes.get_string("mode") == "wrap"

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from rewrites.builder import Builder
 from rewrites.editing import hand_over_output
 from rewrites.layers import LINEAR_OPS, RECURRENT_OPS
-from rewrites.values import array_of, assign, input_of, is_op
+from rewrites.values import array_of, assign, input_of, is_float, is_op
 
 _FLOAT = ir.DataType.FLOAT
 # These keys of metadata mark a graph whose layers had float16 weights, and its nodes that computed in float32 even so.
@@ -38,7 +38,8 @@ def _mark_half_precision(graph: ir.Graph) -> None:
     if any(input_of(node, 1).dtype == ir.DataType.FLOAT16 for node in layers):
         graph.metadata_props[WAS_FLOAT16] = "1"
         for node in graph:
-            if node.outputs[0].dtype == _FLOAT:
+            floats = list(filter(is_float, node.outputs)) or [x for x in node.inputs[:1] if x is not None]
+            if floats and floats[0].dtype == _FLOAT:
                 node.metadata_props[WAS_FLOAT32] = "1"
 
 

@@ -34,9 +34,9 @@ def _gains(*shape):
     return 1 + normal(7, *shape, scale=0.2)
 
 
-def image(name, nodes, channels=_CHANNELS, opset=17, **weights):
+def image(name, nodes, channels=_CHANNELS, opset=17, outputs="", **weights):
     """The nodes make b, with so many channels, from the feature map a."""
-    text = f"""g (float[N, 3, 8, 8] x) => (float[N, 4, H, W] y) {{
+    text = f"""g (float[N, 3, 8, 8] x) => ({outputs}float[N, 4, H, W] y) {{
         a = Conv <pads = [1, 1, 1, 1]> (x, stem, stem_bias)  {nodes}  y = Conv (b, head) }}"""
     shapes = {"stem": (_CHANNELS, 3, 3, 3), "stem_bias": normal(1, _CHANNELS, scale=0.3)}
     weights = _weights(shapes | {"head": (4, channels, 1, 1)} | weights)
@@ -53,6 +53,12 @@ def sequence(name, nodes, opset=17, masked=False, **weights):
     if masked:
         data["mask"] = (np.arange(_TOKENS) <= 1 + np.arange(SAMPLES)[:, None] % _TOKENS).astype(np.int64)
     return Row(name, lambda: (parse(text, opset, **_weights(shapes | weights)), data))
+
+
+def vectors(name, nodes, outputs, **weights):
+    """The nodes read the input x directly."""
+    text, weights = f"g (float[N, 16] x) => ({outputs}) {{ {nodes} }}", _weights({"w": (16, 8)} | weights)
+    return Row(name, lambda: (parse(text, **weights), {"x": normal(0, SAMPLES, 16)}))
 
 
 def attention(name, masking, masked=True, **weights):
@@ -145,7 +151,7 @@ PATTERNS = [
     resize("nearest", 'coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"', 2),
     resize("linear", 'mode = "linear"', 2),
     resize("by 1.3", 'mode = "linear"', 1.3),
-    *map(function, ("Elu", "HardSwish", "LeakyRelu", "Selu", "Sigmoid", "Softplus", "Tanh")),
+    *map(function, ("Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Selu", "Sigmoid", "Softplus", "Tanh")),
     image("PRelu", "b = PRelu (a, slope)", slope=_gains(16, 1, 1) / 4),
     image("SiLU", "s = Sigmoid (a)  b = Mul (a, s)"),
     image(
@@ -240,6 +246,19 @@ PATTERNS = [
         w=(16, 16),
     ),
     sequence("Einsum", 'b = Einsum <equation = "btc,cd->btd"> (a, w)', w=(_WIDTH, _WIDTH)),
+    vectors("Gemm and Softmax", "a = Gemm (x, w)  y = Softmax (a)", "float[N, 8] y"),
+    vectors(
+        "Masked logits as an output",
+        "a = Gemm (x, w)  s = Where (allowed, a, lowest)  y = Softmax (s)",
+        "float[N, 8] s, float[N, 8] y",
+        allowed=np.arange(8) % 3 > 0,
+        lowest=-1e9,
+    ),
+    image(
+        "ArgMax beside the scores",
+        "b = Relu (a)  classes = ArgMax <axis = 1> (a)",
+        outputs="int64[N, 1, 8, 8] classes, ",
+    ),
     recurrent("LSTM", 4),
     recurrent("LSTM", 4, directions=2),
     recurrent("GRU", 3),

@@ -43,13 +43,13 @@ class Trial:
         return [dict(zip(names, session.run(None, batch), strict=True)) for batch in self.batches]
 
     def sqnr_db(self, outputs, wanted=None):
-        """That of the worst output, against the float model's unless others are given."""
+        """That of the worst float output, against the float model's unless others are given."""
         wanted = wanted or self.in_onnxruntime(self.source, optimize=False)
         figures = []
         for name in wanted[0]:
             assert [each[name].shape for each in outputs] == [each[name].shape for each in wanted]
             pair = [np.concatenate([each[name].ravel() for each in side]) for side in (wanted, outputs)]
-            figures += [sqnr_db(*pair)] if pair[0].size else []
+            figures += [sqnr_db(*pair)] if pair[0].size and pair[0].dtype.kind == "f" else []
         return min(figures)
 
 

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.skipif(
 _NAMES = (
     *("Conv, depthwise", "ConvTranspose", "Residual Add", "Squeeze and excitation", "Clip", "GRU"),
     *("Attention, added mask", "Gelu, with Erf", "Embedding table", "tied_embedding", "gemm_alpha_beta"),
-    *("if_branches", "opset11_softmax"),
+    *("Layer norm, spelled out", "if_branches", "opset11_softmax"),
 )
 _SETTINGS = (
     {},

@@ -73,7 +73,11 @@ def test_default_settings_give_a_faithful_integer_model(case, steps):
                 assert sqnr_db(flat(wanted), flat(got)) >= case["min_sqnr_db"]
 
 
-@each_case
+@pytest.mark.parametrize(
+    "case",
+    [full_only(each) if number % 5 else each for number, each in enumerate(CASES)],
+    ids=lambda case: case["name"],
+)
 def test_training_moves_every_parameter_and_lowers_the_error_of_the_export(case):
     """Narrow weights and ranges without corrections leave an error for training to remove."""
     source = FOLDER / f"{case['name']}.onnx"

@@ -44,6 +44,7 @@ def interrupted(number, function, call):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.full
 def test_after_any_interruptions_the_same_command_writes_the_same_file(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     onnx.save(two_layers(), "model.onnx")

@@ -220,6 +220,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", seeds)
     if "accepted_row" in metafunc.fixturenames:
         rows = [row for seed in seeds for row in accepted_rows(seed)]
+        rows = rows if metafunc.config.getoption("full") else rows[::3]
         metafunc.parametrize("accepted_row", rows, ids=lambda row: " ".join(arguments_of(row)))
 
 
@@ -247,8 +248,8 @@ def least_sqnr_db(row):
     if (row["target"], row["block-size"]) == ("tensorrt", 64):
         floors.append(LEAST_SQNR_DB["weight-bits", 4])
     floor = min(floors, default=LEAST_SQNR_DB_AT_8_BITS)
-    # These targets have one scale for a whole matrix, which costs about half a bit.
-    return floor - 3 if row["target"] in ("qnn", "tensorflow") else floor
+    # This target has one scale for a whole matrix, which costs about half a bit.
+    return floor - 3 if row["target"] == "tensorflow" else floor
 
 
 def test_the_runs_cover_every_pair_that_is_not_a_conflict(seed):

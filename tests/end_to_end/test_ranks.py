@@ -64,6 +64,7 @@ def alone():
 
 
 # These share one launch, so they are one test: a parallel run would repeat it in each worker.
+@pytest.mark.full
 def test_two_ranks(ranks, alone, folder):
     all_hold_the_same(ranks, alone)
     calibration_is_that_of_one_rank(ranks[0], alone)

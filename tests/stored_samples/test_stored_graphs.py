@@ -39,3 +39,11 @@ def test_a_stored_graph_with_dynamic_activations_still_exports_to_integer_kernel
     recorded, exported = np.load(FOLDER / "dynamic_v1.npz"), quantize.export(FOLDER / "dynamic_v1.onnx")
     assert sqnr_db(recorded["exported"], run_plain(exported, {"x": recorded["x"]})[0]) > 40
     assert count_kernels(exported)["MatMulIntegerToFloat"] == 2
+
+
+def test_a_stored_graph_for_qnn_with_float_attention_exports():
+    """Where the HTP's simulator is installed, the export also compiles it."""
+    recorded, exported = np.load(FOLDER / "qnn_v1.npz"), quantize.export(FOLDER / "qnn_v1.onnx")
+    assert (
+        sqnr_db(recorded["exported"], run_plain(exported, {"ids": recorded["ids"]}, optimize=False)[0]) > 40
+    )

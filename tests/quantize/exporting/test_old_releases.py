@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import quantize
+from tests.conformance.patterns import PATTERNS
 from tests.quantize.targets.models import MODELS
 from tests.support import as_proto, count_kernels, images, normal, parse, run_plain, small_cnn, sqnr_db
 
@@ -61,3 +62,10 @@ def test_an_operator_that_the_release_lacks_is_named_before_any_work(monkeypatch
     model = parse(text, 23, w=normal(0, 8, 8), g=np.ones(8))
     with pytest.raises(quantize.QuantizeError, match=r"1\.23 for RMSNormalization"):
         quantize.quantize_model(model, {"x": normal(1, 8, 8)}, min_runtime="1.20.1")
+
+
+@pytest.mark.parametrize("name", ["LSTM", "Attention, added mask"])
+def test_enclosures_need_no_newer_release(name):
+    model, data = next(row for row in PATTERNS if row.name == name).build()
+    exported = quantize.quantize_model(model, data, target="qnn", calibrator="minmax", min_runtime="1.17")
+    assert exported.opset_imports[""] <= 20

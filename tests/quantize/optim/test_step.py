@@ -6,6 +6,7 @@ from quantize.pipeline.job import Job
 from quantize.runtime.cpu import recompute
 from quantize.runtime.cpu.backend import CpuBackend
 from quantize.training.options import TrainOptions
+from tests.selection import full_only
 from tests.support import count_ops, images, small_cnn
 
 
@@ -13,7 +14,9 @@ def losses(graph, threads):
     return Job(quantize.load(graph), images(64), DataOptions(), threads).train(TrainOptions(10)).losses
 
 
-@pytest.mark.parametrize("options", [{}, {"batch_norm": "live"}, {"target": "tensorflow"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, full_only({"batch_norm": "live"}), full_only({"target": "tensorflow"})], ids=str
+)
 def test_neither_quantizing_again_nor_the_number_of_threads_changes_a_bit(options, monkeypatch):
     graph = quantize.calibrate(
         quantize.create_training_graph(small_cnn(), weight_bits=3, **options), images(64)

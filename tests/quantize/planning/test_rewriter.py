@@ -173,6 +173,7 @@ def test_live_batch_norm_normalizes_by_the_batch_until_it_is_frozen():
     np.testing.assert_equal({name: session.variables[name] for name in moved}, moved)
 
 
+@pytest.mark.full
 def test_a_deep_graph_meets_no_recursion_limit():
     chain = " ".join(f"t{i + 1} = Neg (t{i})" for i in range(3000))
     model = dense(f"t0 = MatMul (x, w) {chain} y = MatMul (t3000, v)")

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import quantize
 from rewrites.inference import infer_shapes
@@ -63,3 +64,20 @@ def test_float8_leaves_out_the_convolutions_without_a_kernel(name, has_kernel):
     _, conv, _ = nodes_of(quantize.quantize_model(model, data, target="tensorrt", float8=True), "Conv")
     x, weight = (scale_and_zero_point(each) for each in conv.inputs[:2])
     assert (x is not None, weight[1].dtype.name) == (has_kernel, "float8_e4m3fn" if has_kernel else "int8")
+
+
+def test_what_needs_float32_keeps_it_where_onnxruntime_would_not_show_the_loss():
+    """onnxruntime computes float16 nodes in float32 on the CPU. ONNX's reference does not."""
+    model = parse(
+        f"""g (float16[N, 16] x, float[N, 16] time) => (float16[N, 16] y) {{
+            a = MatMul (x, w)  n = SimplifiedLayerNormalization <stash_type = 1> (a, gamma)
+            early = Less (time, limit)  mask = Cast <to = {HALF}> (early)  y = Mul (n, mask) }}""",
+        w=normal(0, 16, 16, scale=200).astype(np.float16),
+        gamma=np.ones(16, np.float16),
+        limit=80_008.0,
+    )
+    times = np.tile(80_000 + np.arange(16, dtype=np.float32), (32, 1))
+    data = {"x": normal(1, 32, 16).astype(np.float16), "time": times}
+    exported = quantize.quantize_model(model, data, target="tensorrt", activation_bits=8)
+    (got,) = ReferenceEvaluator(as_proto(exported)).run(None, data)
+    assert sqnr_db(run_plain(model, data)[0], got) > 25
