@@ -36,7 +36,7 @@ _EXPECTED_BATCHES = 32
 # A histogram of fewer values says too little about the tails to clip them.
 _FEWEST_VALUES_TO_TRIM = 1e6
 # The HTP's kernels of 16 bits are off by several steps, so a larger step costs more there.
-_HEADROOM_ON_HTP = 1.25
+_HEADROOM_ON_HTP = 1.5
 
 
 def _method_for(quantizer: Quantizer, calibrator: Calibrator) -> Calibrator:

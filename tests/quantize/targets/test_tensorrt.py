@@ -80,4 +80,4 @@ def test_what_needs_float32_keeps_it_where_onnxruntime_would_not_show_the_loss()
     data = {"x": normal(1, 32, 16).astype(np.float16), "time": times}
     exported = quantize.quantize_model(model, data, target="tensorrt", activation_bits=8)
     (got,) = ReferenceEvaluator(as_proto(exported)).run(None, data)
-    assert sqnr_db(run_plain(model, data)[0], got) > 25
+    assert sqnr_db(run_plain(model, data)[0], got) > 30
