@@ -11,6 +11,8 @@ from rewrites.layers import WEIGHTED_OPS
 from rewrites.values import array_of, constant_of, optional_input
 
 _SHORT_OPS = {"QuantizeLinear": "q", "DequantizeLinear": "dq"}
+# PyTorch notes the source lines of each node, which may be half of a file.
+_EXPORTERS_NOTES = ("pkg.torch.", "pkg.onnxscript.", "namespace")
 
 
 def compact(model: ir.Model, given_names: Container[str]) -> None:
@@ -18,6 +20,9 @@ def compact(model: ir.Model, given_names: Container[str]) -> None:
     _drop_zero_points_of_biases(model.graph)
     _shorten_names(model.graph, given_names)
     for node in model.graph.all_nodes():
+        for noted in (node, *filter(None, node.inputs), *node.outputs):
+            for key in [key for key in noted.metadata_props if key.startswith(_EXPORTERS_NOTES)]:
+                del noted.metadata_props[key]
         for value in (y for y in node.outputs if not y.is_graph_output()):
             value.shape = None
             # A runtime cannot infer the types of every operator of another domain.

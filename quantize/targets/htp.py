@@ -7,6 +7,7 @@ from rewrites.layers import BIAS
 from rewrites.values import attribute, constant_of, input_of, is_op, optional_input, rank_of
 
 _HIGHEST_RANK, _HIGHEST_RANK_OF_PRODUCT = 5, 4
+_GARBLED_ROWS = 16
 
 
 def refusal(node: ir.Node) -> str | None:
@@ -15,6 +16,8 @@ def refusal(node: ir.Node) -> str | None:
         return f"the HTP has no tensors of more than {_HIGHEST_RANK} axes"
     if not is_op(node, "Split") and any(y.uses() or y.is_graph_output() for y in node.outputs[1:]):
         return "the HTP lacks its further outputs"
+    if is_op(node, "LayerNormalization") and _is_one_matrix_of(input_of(node, 0), _GARBLED_ROWS):
+        return f"the HTP garbles a normalization of exactly {_GARBLED_ROWS} rows on its way to a product"
     return None if _has_right_kernel(node) else f"the HTP has no right kernel for this form of {node.op_type}"
 
 
@@ -41,6 +44,8 @@ def _has_right_kernel(node: ir.Node) -> bool:
             return bias is None or (_is_stored(bias) and rank_of(bias) == 1)
         case "MatMul":
             return (rank_of(node.outputs[0]) or 0) <= _HIGHEST_RANK_OF_PRODUCT
+        case "Gather":
+            return (rank_of(input_of(node, 1)) or 0) <= 2 and (rank_of(node.outputs[0]) or 0) < _HIGHEST_RANK
         case "Div":
             # A divisor that is rounded to 0 would have no quotient.
             divisor = input_of(node, 1)
@@ -57,6 +62,12 @@ def _has_right_kernel(node: ir.Node) -> bool:
         case "Resize":
             return _samples_right_places(node)
     return True
+
+
+def _is_one_matrix_of(x: ir.Value, rows: int) -> bool:
+    """A free size counts as 1, which is what a chip usually gets."""
+    sizes = [size if isinstance(size, int) else 1 for size in x.shape or ()]
+    return sizes[-2:-1] == [rows] and set(sizes[:-2]) <= {1}
 
 
 def _is_stored(value: ir.Value) -> bool:

@@ -171,6 +171,20 @@ PATTERNS = [
         bias=_BIAS,
     ),
     sequence("LayerNormalization", "b = LayerNormalization (a, gamma, embed_bias)", gamma=_gains(_WIDTH)),
+    image(
+        "LayerNormalization of 16 rows",
+        """r = Reshape (a, rows)  n = LayerNormalization (r, gamma)  m = MatMul (n, w)
+        s = Softmax (m)  b = Reshape (s, maps)""",
+        rows=np.array([-1, 16, 64]),
+        maps=np.array([-1, 16, 8, 8]),
+        gamma=_gains(64),
+        w=(64, 64),
+    ),
+    image(
+        "Gather with indices of four axes",
+        """m = ReduceMean <axes = [0, 2, 3], keepdims = 0> (a)  g = Gather (m, places)  b = Add (a, g)""",
+        places=np.arange(16).reshape(1, 16, 1, 1),
+    ),
     sequence(
         "Layer norm, spelled out",
         f"""m = ReduceMean <axes = [-1]> (a)  d = Sub (a, m)  {_VARIANCE}

@@ -1,5 +1,6 @@
 """Decides what the target's runtime is asked of an export, and says what that showed."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -7,6 +8,7 @@ from typing import Literal
 import onnx_ir as ir
 import onnxruntime as ort
 
+from quantize.pipeline.runtimes.first_fault import first_faulty_node
 from quantize.pipeline.runtimes.vendors import RUNTIMES, Runtime, RuntimeRefusalError
 from quantize.pipeline.runtimes.worker import Arrays, Shapes
 from quantize.pipeline.verification import Verification
@@ -83,9 +85,15 @@ def _with_samples(
         if pinned != path:
             runtime.run(path, _shapes_of(feeds[0]), [])
             feeds = [batch.inputs for batch in batches]
-        outputs = runtime.run(pinned, _shapes_of(feeds[0]), feeds)
-    if (mismatch := verification.mismatch_in_runtime(outputs)) is not None:
-        raise RuntimeRefusalError(f"in {title}, {mismatch}")
+        shapes = _shapes_of(feeds[0])
+        if (mismatch := verification.mismatch_in_runtime(runtime.run(pinned, shapes, feeds))) is not None:
+            node = None
+            # With further outputs the runtime may refuse the file, which says nothing new.
+            with contextlib.suppress(RuntimeRefusalError):
+                node = first_faulty_node(
+                    pinned, feeds[0], lambda copy: runtime.run(copy, shapes, feeds[:1])[0]
+                )
+            raise RuntimeRefusalError(f"in {title}, {mismatch}", node)
     return Verified(title, "numbers", sum(batch.count for batch in batches))
 
 

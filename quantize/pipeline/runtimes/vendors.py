@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,9 +18,10 @@ from rewrites.errors import QuantizeError, one_line
 class RuntimeRefusalError(QuantizeError):
     """The target's runtime refuses an export, or computes something else than was simulated."""
 
-    def __init__(self, finding: str) -> None:
+    def __init__(self, finding: str, node: str | None = None) -> None:
+        advice = "--skip the unusual layers" if node is None else f"it goes wrong at '{node}', so --skip that"
         super().__init__(
-            f"nothing was written: {finding}; --skip the unusual layers, or write it anyway with --skip-runtime-check"
+            f"nothing was written: {finding}; {advice}. --skip-runtime-check writes the file with this fault"
         )
 
 
@@ -50,11 +52,12 @@ class Runtime:
             # -P keeps the modules beside the script from hiding others.
             command = [sys.executable, "-P", worker.__file__, str(request), str(reply)]
             done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-            result = pickle.loads(reply.read_bytes()) if reply.exists() else f"status {done.returncode}"
+            crash = f"it crashed with status {done.returncode}"
+            result = pickle.loads(reply.read_bytes()) if reply.exists() else crash
         if isinstance(result, list):
             return result
         # The cause is often only in the runtime's log.
-        logged = [line for line in done.stderr.decode(errors="replace").splitlines() if "rror" in line]
+        logged = re.findall(".*(?:rror|Assertion).*", done.stderr.decode(errors="replace"))
         raise RuntimeRefusalError(
             f"{self.installed()} fails on the export ({one_line(RuntimeError('; '.join([result, *logged[:1]])))})"
         )

@@ -221,3 +221,11 @@ def test_a_weight_that_is_not_finite_is_named():
     model = parse("g (float[N, 2] x) => (float[N, 2] y) { y = MatMul (x, w) }", w=[[1.0, np.nan], [0.0, 1.0]])
     with pytest.raises(QuantizeError, match="'w' holds NaN"):
         quantize.quantize_model(model, {"x": normal(0, 4, 2)})
+
+
+def test_an_export_drops_the_notes_of_pytorch_and_keeps_the_users():
+    model = small_cnn()
+    layer = next(node for node in model.graph.node if node.op_type == "Gemm")
+    onnx.helper.set_metadata_props(layer, {"pkg.torch.onnx.stack_trace": "line 7", "owner": "vision"})
+    exported = as_proto(quantize.export(eval_graph(model, images(8))))
+    assert [each.key for node in exported.graph.node for each in node.metadata_props] == ["owner"]

@@ -53,7 +53,7 @@ def stand_in(monkeypatch, folder, given):
         ("outputs[0]['logits'][0, 0] = float('nan')", "the output 'logits' differs from the simulation"),
         ("outputs[0]['logits'] = outputs[0]['logits'].T", "another shape"),
         ("outputs = 'no such kernel'", "fails on the export (no such kernel)"),
-        ("os._exit(11)", "fails on the export (status 11)"),
+        ("os._exit(11)", "fails on the export (it crashed with status 11)"),
     ],
     ids=["numbers", "NaN", "shape", "refusal", "crash"],
 )
@@ -63,6 +63,22 @@ def test_a_disagreement_is_an_error_and_the_old_output_stays(stand_in, run, faul
     status, _, err = run(f"{QUANTIZE} --target openvino")
     assert (status, Path("small.onnx").read_text()) == (2, "what was there")
     assert finding in err and "--skip-runtime-check" in err
+
+
+def test_a_disagreement_names_the_node_at_which_it_starts(stand_in, run):
+    stand_in("""
+import onnx
+model = onnx.load(path)
+second = [node for node in model.graph.node if node.op_type == "Conv"][1]
+(levels,) = [node.input[0] for node in model.graph.node if node.output[0] == second.input[1]]
+(stored,) = [each for each in model.graph.initializer if each.name == levels]
+stored.raw_data = stored.raw_data[::-1]
+open("culprit", "w").write(second.name)
+session = onnxruntime.InferenceSession(model.SerializeToString())
+outputs = [{y.name: x for y, x in zip(session.get_outputs(), session.run(None, batch))} for batch in batches]
+""")
+    status, _, err = run(f"{QUANTIZE} --target openvino")
+    assert status == 2 and f"it goes wrong at '{Path('culprit').read_text()}'" in err
 
 
 def test_the_summary_says_where_the_file_was_verified_and_where_not(stand_in, run, monkeypatch):
