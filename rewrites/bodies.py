@@ -95,7 +95,7 @@ def _function_for(node: ir.Node, overload: str, opset: int) -> ir.Function | Non
     return _remembered[key]
 
 
-class _BodyBuilder(Builder):
+class MergingBuilder(Builder):
     """A builder that emits each computation once, as several formulas may need one term, such as the scale."""
 
     def __init__(self, graph: ir.Graph) -> None:
@@ -116,7 +116,7 @@ class _BodyBuilder(Builder):
 
 def _generate(node: ir.Node, overload: str, opset: int) -> ir.Function | None:
     formals = [_formal(index, value) for index, value in enumerate(node.inputs)]
-    op = _BodyBuilder(ir.Graph(formals, [], nodes=[], opset_imports={"": opset}, name=node.op_type))
+    op = MergingBuilder(ir.Graph(formals, [], nodes=[], opset_imports={"": opset}, name=node.op_type))
     present = [None if value is None else formal for value, formal in zip(node.inputs, formals, strict=True)]
     call = ir.Node(
         DOMAIN, node.op_type, present, node.attributes.values(), num_outputs=len(node.outputs), name=node.name

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
@@ -40,6 +40,22 @@ def explained(failure: str) -> Iterator[None]:
         raise RunError(f"{failure}: {one_line(error)}") from error
 
 
+class Device(Protocol):
+    """A device with memory of its own."""
+
+    @property
+    def provider(self) -> str: ...
+
+    def attach(self, options: ort.SessionOptions) -> Sequence[Provider] | None:
+        """Return the providers for a session, or else add them to its options."""
+
+    def allocate(self, like: Array) -> ort.OrtValue: ...
+
+    def upload(self, array: Array, buffer: ort.OrtValue) -> None: ...
+
+    def download(self, buffer: ort.OrtValue, array: Array) -> None: ...
+
+
 @dataclass(frozen=True)
 class SessionSettings:
     """How onnxruntime is set up. `threads` of 0 means one per core that the process may use.
@@ -56,6 +72,8 @@ class SessionSettings:
     in_order: bool = False
     wide_sums: bool = False
     keeps_memory: bool = True
+    # It takes the place of `providers`.
+    device: Device | None = None
 
     def options(self) -> ort.SessionOptions:
         options = ort.SessionOptions()
@@ -112,12 +130,22 @@ class VariableStore:
         return self._blocks[self.side][name]
 
     @property
-    def current(self) -> dict[str, Array]:
+    def current(self) -> Mapping[str, Array]:
         return self.sides[self.side]
 
     def set(self, name: str, array: Array) -> None:
         for side in self.sides:
             side[name][...] = array
+
+    def buffer(self, name: str, following: bool = False) -> ort.OrtValue:
+        """What a run reads the variable from, or writes its `following` value to."""
+        return to_ort(self.sides[self.side ^ following][name])
+
+    def before_run(self) -> None:
+        """Bring the buffers up to date."""
+
+    def swap(self) -> None:
+        self.side ^= 1
 
 
 class Program:
@@ -138,7 +166,7 @@ class Program:
         variables = {name for store in stores for name in store.current}
         large = large_initializers(model.graph)
         # Fed like inputs, large weights are neither serialized nor copied.
-        self._weights = {name: tensor.numpy() for name, tensor in large.items() if name not in variables}
+        weights = {name: tensor.numpy() for name, tensor in large.items() if name not in variables}
         proto = _with_inputs(skeleton_of(model), variables)
         self._input_names = {info.name for info in proto.graph.input}
         written = set(self._updates.values())
@@ -148,15 +176,20 @@ class Program:
         options = settings.options()
         # Left on, this would fuse the Q/DQ pairs of a simulation into kernels that round differently.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
+        device = settings.device
         with explained("onnxruntime cannot load the model"):
             self._open = functools.partial(
                 new_session,
                 proto.SerializeToString(),
                 options,
-                list(settings.providers),
+                list(settings.providers) if device is None else device.attach(options),
                 disabled_optimizers=_harmful_optimizers(model),
+                enable_fallback=device is None,
             )
             self._session: ort.InferenceSession | None = self._open()
+            if device is not None and device.provider not in self._session.get_providers():
+                raise RuntimeError(f"{device.provider} did not start")
+            self._weights = {name: _placed(array, device) for name, array in weights.items()}
         self._quiet = ort.RunOptions()
         self._quiet.log_severity_level = _FATAL_ONLY
         self._bindings: dict[tuple[int, ...], ort.IOBinding] = {}
@@ -168,6 +201,8 @@ class Program:
         with self.lock, explained("onnxruntime cannot run the model"):
             if self._session is None:
                 self._session, self._bindings = self._open(), {}
+            for store in self._stores:
+                store.before_run()
             sides = tuple(store.side for store in self._stores)
             if sides not in self._bindings:
                 self._bindings[sides] = self._bind_state(self._session)
@@ -182,20 +217,28 @@ class Program:
             results = binding.get_outputs_as_ortvaluevector()
             outputs = {name: to_numpy(ort.OrtValue(results[i])) for i, name in enumerate(self._outputs)}
             if self._updates:
-                self._stores[0].side ^= 1
+                self._stores[0].swap()
         return outputs
 
     def _bind_state(self, session: ort.InferenceSession) -> ort.IOBinding:
         binding = session.io_binding()
-        for arrays in (self._weights, *(store.current for store in self._stores)):
-            for name in arrays.keys() & self._input_names:
-                binding.bind_ortvalue_input(name, to_ort(arrays[name]))
+        for name in self._weights.keys() & self._input_names:
+            binding.bind_ortvalue_input(name, self._weights[name])
+        for store in self._stores:
+            for name in self._input_names.intersection(store.current):
+                binding.bind_ortvalue_input(name, store.buffer(name))
         for name in self._outputs:
             binding.bind_output(name)
         for variable, output in self._updates.items():
-            store = self._stores[0]
-            binding.bind_ortvalue_output(output, to_ort(store.sides[store.side ^ 1][variable]))
+            binding.bind_ortvalue_output(output, self._stores[0].buffer(variable, following=True))
         return binding
+
+
+def _placed(array: Array, device: Device | None) -> ort.OrtValue:
+    if device is None or array.dtype != np.float32:
+        return to_ort(array)
+    device.upload(array, buffer := device.allocate(array))
+    return buffer
 
 
 def _leave_the_parents_sessions() -> None:

@@ -19,6 +19,7 @@ from quantize.pipeline.quantizing import QuantizeOptions
 from quantize.pipeline.whole import WholeRun
 from quantize.pipeline.writing import ModelFile, export_checked
 from quantize.planning.rewriter import rewrite
+from quantize.runtime.devices import DeviceName
 from quantize.runtime.mpi import Communicator, ranks_of
 from quantize.runtime.progress import QUIET
 from quantize.targets.options import BatchNormMode, ExportFormat, ExportOptions, RewriteOptions
@@ -39,6 +40,7 @@ def calibrate(
     calibration_samples: int = DEFAULT_SAMPLE_LIMIT,
     seed: int = 0,
     threads: int = 0,
+    device: DeviceName = "cpu",
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     bgr: bool = False,
@@ -64,6 +66,7 @@ def calibrate(
         calibration_samples: Use at most this many samples, drawn at random.
         seed: Decides that draw.
         threads: How many threads to use; 0 is one per core.
+        device: "cpu", "webgpu" or "cuda"; see docs/devices.md.
         mean: For image files, what to subtract from each channel after dividing by 255.
         std: What to divide each channel by after that.
         bgr: Feed image files as BGR. `mean` and `std` are then in that order.
@@ -77,7 +80,9 @@ def calibrate(
     given, ranks = dict(locals()), ranks_of(communicator)
     with ranks.together():
         calibration = options_among(CalibrateOptions, given)
-        job = Job(open_model(graph), data, options_among(DataOptions, given), threads, ranks=ranks)
+        job = Job(
+            open_model(graph), data, options_among(DataOptions, given), threads, ranks=ranks, device=device
+        )
         job.calibrate(calibration)
     return finished(job.model)
 
@@ -106,6 +111,7 @@ def train(
     callbacks: Sequence[Callback] = (),
     seed: int = 0,
     threads: int = 0,
+    device: DeviceName = "cpu",
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     bgr: bool = False,
@@ -121,8 +127,8 @@ def train(
 
     Args:
         graph: A training graph, or its file.
-        data: As for `calibrate`; so are `threads`, `mean`, `std`, `bgr`, `resize`, `preprocess`,
-            `tokenizer`, `sequence_length` and `communicator`.
+        data: As for `calibrate`; so are `threads`, `device`, `mean`, `std`, `bgr`, `resize`,
+            `preprocess`, `tokenizer`, `sequence_length` and `communicator`.
         steps: The number of updates.
         batch_size: Samples per update, over all ranks, even if the model's own batch size is fixed. By default 64,
             and for a language model as many as hold 512 tokens.
@@ -148,7 +154,9 @@ def train(
     given, ranks = dict(locals()), ranks_of(communicator)
     with ranks.together():
         options = options_among(TrainOptions, given)
-        job = Job(open_model(graph), data, options_among(DataOptions, given), threads, ranks=ranks)
+        job = Job(
+            open_model(graph), data, options_among(DataOptions, given), threads, ranks=ranks, device=device
+        )
         job.train(options)
     return finished(job.model)
 
@@ -227,6 +235,7 @@ def quantize_model(
     callbacks: Sequence[Callback] = (),
     seed: int = 0,
     threads: int = 0,
+    device: DeviceName = "cpu",
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     bgr: bool = False,

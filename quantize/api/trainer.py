@@ -9,6 +9,7 @@ from quantize.data.image_options import Preprocess, Resize
 from quantize.data.python_objects import is_array
 from quantize.graph.files import finished, open_model
 from quantize.pipeline.job import Job
+from quantize.runtime.devices import DeviceName
 from quantize.runtime.mpi import Communicator, ranks_of
 from quantize.training.history import remember_training
 from quantize.training.options import StepResult, TrainOptions
@@ -32,6 +33,7 @@ class Trainer:
         options: TrainOptions,
         *,
         threads: int = 0,
+        device: DeviceName = "cpu",
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
         bgr: bool = False,
@@ -46,7 +48,7 @@ class Trainer:
         self._ranks = ranks_of(communicator)
         with self._ranks.together():
             reading = DataOptions(mean, std, bgr, resize, preprocess, tokenizer, sequence_length)
-            job = Job(open_model(graph), data, reading, threads, ranks=self._ranks)
+            job = Job(open_model(graph), data, reading, threads, ranks=self._ranks, device=device)
             self._loop = job.start_training(options)
         self._run, self._job = self._loop.run, job
 

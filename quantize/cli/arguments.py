@@ -5,13 +5,14 @@ import importlib.metadata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, get_args
 
 from quantize.calibration.options import CalibrateOptions
 from quantize.cli.compare import ReportOptions
 from quantize.cli.flags import flags_of
 from quantize.data import DataOptions
 from quantize.pipeline.gate import GateOptions
+from quantize.runtime.devices import DeviceName
 from quantize.targets.options import ExportOptions, RewriteOptions
 from quantize.training.options import TrainOptions
 from rewrites.errors import QuantizeError
@@ -55,8 +56,17 @@ def _data(add: _AddArgument, required: bool) -> None:
     add("--threads", type=int, default=0, metavar="N", help="how many to use (one per core)")
 
 
+def _device(add: _AddArgument) -> None:
+    add(
+        "--device",
+        choices=get_args(DeviceName),
+        default="cpu",
+        help="where to calibrate and train (%(default)s)",
+    )
+
+
 # The flags that belong to no class of options, by their group.
-_OTHER_FLAGS = {"output": _output, "plan file": _plan_output}
+_OTHER_FLAGS = {"output": _output, "plan file": _plan_output, "device": _device}
 _OPTION_FLAGS = list(
     flags_of(
         DataOptions, RewriteOptions, CalibrateOptions, TrainOptions, GateOptions, ExportOptions, ReportOptions
@@ -80,7 +90,7 @@ _COMMANDS = {
     "quantize": _Command(
         "calibrate, train and export a float model",
         ["model"],
-        ["output", "format", "data", "quantizers", "calibration", "gate", *_TRAINING],
+        ["output", "format", "data", "device", "quantizers", "calibration", "gate", *_TRAINING],
         {"steps": 0},
         needs_data=False,
     ),
@@ -89,9 +99,9 @@ _COMMANDS = {
     ),
     "prepare": _Command("write a float model's training graph", ["model"], ["output", "quantizers"]),
     "calibrate": _Command(
-        "set a training graph's ranges from data", ["graph"], ["output", "data", "calibration"]
+        "set a training graph's ranges from data", ["graph"], ["output", "data", "device", "calibration"]
     ),
-    "train": _Command("fine-tune a training graph", ["graph"], ["output", "data", *_TRAINING]),
+    "train": _Command("fine-tune a training graph", ["graph"], ["output", "data", "device", *_TRAINING]),
     "export": _Command("write a training graph as a standard model", ["graph"], ["output", "format"]),
     "compare": _Command(
         "measure a quantized model against the float one", ["float", "quantized"], ["data", "report"]

@@ -54,7 +54,16 @@ def _job(path: Path, arguments: Namespace, progress: Progress, ranks: Ranks) -> 
     files, reading = Destinations(), options_among(DataOptions, vars(arguments))
     # The other ranks may be on machines that lack the output's folder.
     model = _open(path, arguments, files) if ranks.leads else open_model(path)
-    return Job(model, arguments.data, reading, arguments.threads, progress, ranks, files=files)
+    return Job(
+        model,
+        arguments.data,
+        reading,
+        arguments.threads,
+        progress,
+        ranks,
+        files=files,
+        device=arguments.device,
+    )
 
 
 def _write_graph(graph: ir.Model, arguments: Namespace, summary: Summary) -> Summary:

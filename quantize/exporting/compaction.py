@@ -20,9 +20,9 @@ def compact(model: ir.Model, given_names: Container[str]) -> None:
     _drop_zero_points_of_biases(model.graph)
     _shorten_names(model.graph, given_names)
     for node in model.graph.all_nodes():
-        for noted in (node, *filter(None, node.inputs), *node.outputs):
-            for key in [key for key in noted.metadata_props if key.startswith(_EXPORTERS_NOTES)]:
-                del noted.metadata_props[key]
+        for notes in (node.metadata_props, *(x.metadata_props for x in (*node.inputs, *node.outputs) if x)):
+            for key in [key for key in notes if key.startswith(_EXPORTERS_NOTES)]:
+                del notes[key]
         for value in (y for y in node.outputs if not y.is_graph_output()):
             value.shape = None
             # A runtime cannot infer the types of every operator of another domain.

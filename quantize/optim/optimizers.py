@@ -1,18 +1,19 @@
 """The optimizer's update and its schedule, as nodes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
+from quantize.optim.packing import Pack
 from quantize.optim.settings import FitSettings
 from quantize.runtime.backend import AdamUpdate, Backend
 from quantize.runtime.state import State
 from rewrites.builder import Builder
-from rewrites.values import Array, name_of
+from rewrites.values import Array, array_of, name_of
 
 _MOMENTUM, _SQUARE_DECAY = 0.9, 0.999
 # Epsilon is far below any real gradient, because losses are relative and gradients come in all sizes.
@@ -60,37 +61,46 @@ def add_optimizer(
     factors = {kind: op.Mul(schedule, correction) for kind, schedule in schedules.items()}
     if settings.max_gradient_norm is not None:
         gradients = _clipped(op, gradients, float(settings.max_gradient_norm))
-    for variable, gradient in gradients.items():
-        learning_rate = rates[name_of(variable)]
+    for pack in _packs(op, gradients, rates, backend.largest_packed if settings.optimizer == "adam" else 0):
+        first = pack.variables[0]
+        learning_rate = rates[name_of(first)]
         kind = learning_rate.until, learning_rate.levels is not None
         schedule_factor, projection = factors[kind], None
         if learning_rate.levels is not None:
             progress = op.Div(step, learning_rate.until * settings.steps)
             projection = partial(_pulled, op, learning_rate, schedules[kind], progress)
-        update = AdamUpdate(
-            variable,
-            gradient,
-            learning_rate.rate,
-            schedule_factor,
-            _MOMENTUM,
-            _SQUARE_DECAY,
-            _EPSILON,
-            projection,
+        if settings.optimizer == "adam" and len(pack.variables) == 1 and not learning_rate.logarithmic:
+            decays = _MOMENTUM, _SQUARE_DECAY, _EPSILON
+            update = AdamUpdate(
+                first, gradients[first], learning_rate.rate, schedule_factor, *decays, projection
+            )
+            if backend.fuse_adam(op, state, update):
+                continue
+        slope = pack.joined(
+            [op.Mul(gradients[x], x) if learning_rate.logarithmic else gradients[x] for x in pack.variables]
         )
-        if (
-            settings.optimizer == "adam"
-            and not learning_rate.logarithmic
-            and backend.fuse_adam(op, state, update)
-        ):
-            continue
-        slope = op.Mul(gradient, variable) if learning_rate.logarithmic else gradient
         if settings.optimizer == "adam":
-            direction = _adam(op, state, variable, slope)
+            direction = _adam(op, state, pack, slope)
         else:
-            direction = _sgd(op, state, variable, slope, learning_rate.normalized)
-        move = op.Mul(direction, op.Mul(schedule_factor, learning_rate.rate.astype(np.float32)))
-        following = op.Div(variable, op.Exp(move)) if learning_rate.logarithmic else op.Sub(variable, move)
-        state.update(op, variable, following if projection is None else projection(following))
+            direction = _sgd(op, state, pack, slope, learning_rate.normalized)
+        rate = pack.joined_arrays([rates[name_of(x)].rate.astype(np.float32) for x in pack.variables])
+        move = op.Mul(direction, op.Mul(schedule_factor, rate))
+        moves = pack.parts(op.Exp(move) if learning_rate.logarithmic else move)
+        for variable, own in zip(pack.variables, moves, strict=True):
+            following = op.Div(variable, own) if learning_rate.logarithmic else op.Sub(variable, own)
+            state.update(op, variable, following if projection is None else projection(following))
+
+
+def _packs(
+    op: Builder, variables: Iterable[ir.Value], rates: Mapping[str, LearningRate], largest: int
+) -> list[Pack]:
+    """Variables of up to that size that move in the same way share a pack. Every other has one of its own."""
+    groups: dict[object, list[ir.Value]] = {}
+    for variable in variables:
+        rate = rates[name_of(variable)]
+        is_shared = 0 < array_of(variable).size <= largest and rate.levels is None
+        groups.setdefault((rate.until, rate.logarithmic) if is_shared else variable, []).append(variable)
+    return [Pack(op, group) for group in groups.values()]
 
 
 def _pulled(op: Builder, rate: LearningRate, schedule: ir.Value, progress: ir.Value, x: ir.Value) -> ir.Value:
@@ -129,9 +139,9 @@ def _schedule(op: Builder, step: ir.Value, settings: FitSettings, until: float, 
     return op.Mul(rise, op.Mul(op.Add(op.Cos(angle), 1.0), 0.5))
 
 
-def _adam(op: Builder, state: State, variable: ir.Value, slope: ir.Value) -> ir.Value:
+def _adam(op: Builder, state: State, pack: Pack, slope: ir.Value) -> ir.Value:
     def average(name: str, sample: ir.Value, decay: float) -> ir.Value:
-        before = state.zeros(op, f"optimizer/{variable.name}/{name}", like=variable)
+        before = pack.zeros(state, name)
         after = op.Add(before, op.Mul(op.Sub(sample, before), 1.0 - decay))
         state.update(op, before, after)
         return after
@@ -140,8 +150,8 @@ def _adam(op: Builder, state: State, variable: ir.Value, slope: ir.Value) -> ir.
     return op.Div(mean, op.Add(op.Sqrt(square), _EPSILON))
 
 
-def _sgd(op: Builder, state: State, variable: ir.Value, slope: ir.Value, normalized: bool) -> ir.Value:
-    before = state.zeros(op, f"optimizer/{variable.name}/velocity", like=variable)
+def _sgd(op: Builder, state: State, pack: Pack, slope: ir.Value, normalized: bool) -> ir.Value:
+    before = pack.zeros(state, "velocity")
     velocity = op.Add(op.Mul(before, _MOMENTUM), slope)
     state.update(op, before, velocity)
     if not normalized:

@@ -1,5 +1,6 @@
 """One step of training, as one program, or as two where a batch comes in parts or is shared among ranks."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -72,13 +73,14 @@ class Step:
         self._sums: list[str] = []
         if single_program:
             add_optimizer(op, state, gradients, rates, settings, backend)
-            self.stores = [backend.allocate(state)]
+            self.stores, self._parts = [backend.allocate(state)], state.parts
         else:
             updater, optimizer_state = self._accumulate(op, state, gradients, rates, settings)
             self.stores = [
                 backend.allocate(state, blocks | {_GRADIENTS: self._sums}),
                 backend.allocate(optimizer_state),
             ]
+            self._parts = optimizer_state.parts
             _finish(updater.graph, optimizer_state)
             self._update = backend.open(updater, self.stores[::-1], optimizer_state.updates)
         _finish(graph, state, self._loss)
@@ -172,9 +174,12 @@ class Step:
     def variables(self) -> dict[str, Array]:
         """The variables that carry over between steps. The next step overwrites them."""
         sums = set(self._sums)
-        return {
-            name: array for store in self.stores for name, array in store.current.items() if name not in sums
-        }
+        found: dict[str, Array] = {}
+        for store in self.stores:
+            for name in (name for name in store.current if name not in sums):
+                array = store.current[name]
+                found |= _unpacked(array, self._parts[name]) if name in self._parts else {name: array}
+        return found
 
     def restore(self, variables: Mapping[str, Array]) -> None:
         shapes = [
@@ -182,9 +187,22 @@ class Step:
         ]
         if shapes[0] != shapes[1]:
             raise QuantizeError("the saved state has other variables than this release trains; start again")
+        packed = {
+            name: np.concatenate([variables[each].ravel() for each in parts])
+            for name, parts in self._parts.items()
+        }
+        arrays = {**variables, **packed}
         for store in self.stores:
-            for name in store.current.keys() & variables.keys():
-                store.set(name, variables[name])
+            for name in arrays.keys() & store.current.keys():
+                store.set(name, arrays[name])
+
+
+def _unpacked(vector: Array, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+    ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+    return {
+        name: part.reshape(shapes[name])
+        for name, part in zip(shapes, np.split(vector, ends[:-1]), strict=True)
+    }
 
 
 def _shapes_of(batch: Batch) -> list[tuple[int, ...]]:

@@ -44,6 +44,7 @@ from quantize.planning.rewriter import rewrite
 from quantize.planning.spec import OwnRange
 from quantize.reconstruction.stage import Reconstruction, learns_blocks, reconstruct
 from quantize.runtime.cpu.backend import CpuBackend
+from quantize.runtime.devices import DeviceName, backend_for
 from quantize.runtime.progress import QUIET, Progress
 from quantize.runtime.ranks import ALONE, Ranks
 from quantize.targets.options import RewriteOptions
@@ -90,6 +91,7 @@ class Job:
         rewriting: RewriteOptions | None = None,
         training: TrainOptions | None = None,
         files: Destinations | None = None,
+        device: DeviceName = "cpu",
     ) -> None:
         """With `rewriting`, the model is a float one, and `training` holds the options that `train` will get.
 
@@ -101,7 +103,7 @@ class Job:
         self.came_quantized = any(node.op_type == "DequantizeLinear" for node in model.graph)
         self._reading = replace(reading, model_file=next(iter(self.model_files), None))
         self._progress, self._ranks = progress, ranks
-        self._backend = CpuBackend(ranks.threads(threads))
+        self._backend = backend_for(device, threads, ranks)
         self._origin: Fingerprint = {}
         original = model if rewriting is None else runnable(model).clone()
         if rewriting is not None:
@@ -113,7 +115,7 @@ class Job:
             model = rewrite(model, rewriting, completes_imports=training.teacher is None)
         require_quantizers(model)
         self.model = model
-        self.samples = samples_for(model, data, self._reading, ranks.threads(threads))
+        self.samples = samples_for(model, data, self._reading, self._backend.threads)
         self.validation: Samples | None = None
         self.calibration: CalibrationReport | None = None
         # If it is set, calibration spends precision to satisfy it.
@@ -125,12 +127,14 @@ class Job:
         self.has_resumed = False
         # The indices of the samples that training validated on.
         self.validated: list[int] = []
-        self.alignment = Alignment(original, self._backend)
+        # The float model's selections and the checks of the model itself do not depend on the device.
+        on_cpu = CpuBackend(self._backend.threads)
+        self.alignment = Alignment(original, on_cpu)
         if rewriting is not None:
             check_validity(model)
             if not self.came_quantized and not any(quantizers_in(original.graph)):
                 with explaining_tokens(self.samples):
-                    check_normalization(original, model, self.samples, self.alignment, self._backend)
+                    check_normalization(original, model, self.samples, self.alignment, on_cpu)
 
     @property
     def _pinned(self) -> ir.Model:

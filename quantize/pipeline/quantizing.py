@@ -21,6 +21,7 @@ from quantize.pipeline.job import Job
 from quantize.pipeline.measurement import Measurement
 from quantize.pipeline.writing import Export, ModelFile, export_checked, write_checked
 from quantize.planning.plan_file import with_plan_file
+from quantize.runtime.devices import DeviceName
 from quantize.runtime.progress import Progress
 from quantize.runtime.ranks import Ranks
 from quantize.targets.options import ExportOptions, RewriteOptions
@@ -47,6 +48,7 @@ class QuantizeOptions:
     gate: GateOptions
     export: ExportOptions
     threads: int
+    device: DeviceName
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -58,6 +60,7 @@ class QuantizeOptions:
             options_among(GateOptions, arguments),
             options_among(ExportOptions, arguments),
             arguments["threads"],
+            arguments["device"],
         )
 
 

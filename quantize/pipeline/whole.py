@@ -127,7 +127,7 @@ class WholeRun:
             record = Record.of(model.graph)
             return Result(quantize_without_data(model, options, file), record, float_bytes, False, output)
         settings = options.threads, self.progress, self.ranks, options.rewriting, options.training, files
-        job = Job(model, self.data, self.reading, *settings)
+        job = Job(model, self.data, self.reading, *settings, options.device)
         del model
         job.lessons, record = self._lessons, Record.of(job.model.graph)
         if isinstance(source, Path) and source.name == ENCODER:

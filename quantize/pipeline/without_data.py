@@ -27,6 +27,7 @@ def refuse_options_for_data(options: QuantizeOptions, reading: DataOptions) -> N
     given += [name for name in ("activation_bits", "float8", "quant_delay") if getattr(rewriting, name)]
     given += ["activation_bits" for rule in rewriting.rules if rule.settings.activation_bits]
     given += ["batch_norm"] if rewriting.batch_norm == "live" else []
+    given += ["device"] if options.device != "cpu" else []
     if options.gate.min_agreement == 0:
         given.remove("min_agreement")
     if given:

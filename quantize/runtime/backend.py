@@ -1,7 +1,7 @@
 """A backend runs graphs on one kind of device. It owns its kernels, the passes that lead to them, and the buffers.
 
 The base class has no kernels: our operators run as their function bodies, on any provider. `cpu.backend`
-adds the compiled kernels.
+adds the compiled kernels, and `gpu.backend` a device.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -56,6 +56,11 @@ class Backend:
     def gradient_rules(self) -> Mapping[tuple[str, str], Rule]:
         """Gradient rules that replace the standard ones and emit this backend's kernels."""
         return {}
+
+    @property
+    def largest_packed(self) -> int:
+        """Variables of at most this size share the nodes of Adam."""
+        return 0
 
     def open(
         self,

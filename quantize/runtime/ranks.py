@@ -1,6 +1,7 @@
 """The processes that share a job. Each must make the same calls, in the same order."""
 
 import contextlib
+import platform
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -41,6 +42,12 @@ class Ranks:
     def threads(self, wanted: int) -> int:
         """How many threads this rank takes, where 0 stands for one per core."""
         return wanted
+
+    def local_rank(self) -> int | None:
+        """This rank's place among those on its machine. None if it is alone there."""
+        machines = self.gather(platform.node())
+        own = machines[self.rank]
+        return machines[: self.rank].count(own) if machines.count(own) > 1 else None
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

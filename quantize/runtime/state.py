@@ -19,6 +19,8 @@ class State:
     initial: dict[str, Array] = field(default_factory=dict)
     updates: dict[str, str] = field(default_factory=dict)
     in_place: set[str] = field(default_factory=set)
+    # For a vector that holds several variables end to end, their names and shapes.
+    parts: dict[str, dict[str, tuple[int, ...]]] = field(default_factory=dict)
     completion_flags: list[ir.Value] = field(default_factory=list)
 
     def zeros(self, op: Builder, name: str, like: ir.Value | None = None) -> ir.Value:

@@ -69,7 +69,11 @@ def conv_grad_input(op: Builder, node: ir.Node) -> list[ir.Value]:
 
 def _mirror(op: Builder, conv: Convolution, w: ir.Value) -> ir.Value:
     """The weight with each kernel reversed, and with the inputs and outputs of each group swapped."""
-    taps = math.prod(conv.window.kernel_shape)
+    taps, axes = math.prod(conv.window.kernel_shape), _spatial_axes(conv.window)
+    if conv.group == 1 or conv.depthwise:
+        starts, ends = [-1] * len(axes), [_PAST_THE_START] * len(axes)
+        flipped = w if taps == 1 else op.Slice(w, starts, ends, axes, starts)
+        return flipped if conv.depthwise else op.Transpose(flipped, perm=[1, 0, *axes])
     grouped = op.Reshape(w, op.Concat([conv.group, -1], dim(op, w, 1), [taps], axis=0))
     swapped = op.Transpose(op.Slice(grouped, [-1], [_PAST_THE_START], [3], [-1]), perm=[0, 2, 1, 3])
     return op.Reshape(swapped, op.Concat([-1], dim(op, swapped, 2), conv.window.kernel_shape, axis=0))
@@ -83,7 +87,12 @@ def conv_grad_weight(op: Builder, node: ir.Node) -> list[ir.Value]:
     if conv.depthwise:
         return [_depthwise_grad_weight(op, window, x, dy)]
     rows = _channel_rows(op, dy, conv.group)
-    if max(window.kernel_shape) == 1 and not window.is_strided and not any(window.pads):
+    is_pointwise = max(window.kernel_shape) == 1 and not window.is_strided and not any(window.pads)
+    if is_pointwise and conv.group == 1:
+        axes = _spatial_axes(window)
+        pixels = op.Flatten(op.Transpose(x, perm=[0, *axes, 1]), axis=-1)
+        dw = op.MatMul(op.Flatten(op.Transpose(dy, perm=[1, 0, *axes])), pixels)
+    elif is_pointwise:
         dw = op.MatMul(rows, op.Transpose(_channel_rows(op, x, conv.group), perm=[0, 2, 1]))
     else:
         taps_first = op.MatMul(rows, _patches(op, conv, x, dims(op, dy, 2)))
@@ -111,12 +120,12 @@ def _patches(op: Builder, conv: Convolution, x: ir.Value, output_size: ir.Value)
         x = op.Reshape(op.Transpose(grouped, perm=[1, 0, 2]), stacked)
     x = _padded_channels_last(op, window, x)
     pixels = op.Reshape(x, op.Concat([0, -1], channels, axis=0))
-    patches = op.Gather(pixels, _tap_positions(op, window, dims(op, x, 1, -1), output_size), axis=1)
+    patches = op.Gather(pixels, tap_positions(op, window, dims(op, x, 1, -1), output_size), axis=1)
     width = op.Mul(channels, math.prod(window.kernel_shape))
     return op.Reshape(patches, op.Concat([conv.group, -1], width, axis=0))
 
 
-def _tap_positions(op: Builder, window: Window, padded_size: ir.Value, output_size: ir.Value) -> ir.Value:
+def tap_positions(op: Builder, window: Window, padded_size: ir.Value, output_size: ir.Value) -> ir.Value:
     """The row-major position that each tap of each window reads, shaped as output_size + kernel_shape."""
     positions = op.constant(0)
     for axis in range(window.rank):

@@ -51,6 +51,10 @@ def mark_straight_through(node: ir.Node) -> None:
     node.metadata_props[_STRAIGHT_THROUGH] = "1"
 
 
+def is_straight_through(node: ir.Node | None) -> bool:
+    return node is not None and _STRAIGHT_THROUGH in node.metadata_props
+
+
 def mark_gradient_as_output(node: ir.Node) -> None:
     """Say that the node makes a number of each row of its first input, and that its second output is that gradient."""
     node.metadata_props[_GRADIENT_AS_OUTPUT] = "1"
@@ -145,7 +149,7 @@ class GradientBuilder(Builder):
 
     def _apply_rule(self, node: ir.Node, totals: Mapping[ir.Value, ir.Value]) -> Gradients:
         dys = [totals.get(y) for y in node.outputs]
-        if _STRAIGHT_THROUGH in node.metadata_props:
+        if is_straight_through(node):
             return dys[:1]
         if _GRADIENT_AS_OUTPUT in node.metadata_props:
             return [self.Mul(node.outputs[1], self.Unsqueeze(dys[0], [1]))]

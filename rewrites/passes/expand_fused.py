@@ -64,5 +64,5 @@ def expand_fused(model: ir.Model, keep_faster: bool) -> bool:
 def _keep_precision(node: ir.Node, results: list[ir.Value | None]) -> None:
     """The kernel of a normalization computes in float32 even on float16, in which squares overflow from 256 on."""
     if "Normalization" in node.op_type or WAS_FLOAT32 in node.metadata_props:
-        for each in nodes_behind(filter(None, results), stop_at=node.inputs):
+        for each in nodes_behind(filter(None, results), stop_at=set(filter(None, node.inputs))):
             each.metadata_props[WAS_FLOAT32] = "1"

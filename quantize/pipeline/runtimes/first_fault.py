@@ -36,13 +36,13 @@ def first_faulty_node(path: Path, feed: Arrays, run: Callable[[Path], Arrays]) -
         got = run(Path(copy.name))
         wanted = new_session(copy.name, SessionSettings(optimize=False).options()).run(list(results), feed)
     worst = 0.0
-    for (name, node), levels in zip(results.items(), wanted, strict=True):
+    for (name, maker), levels in zip(results.items(), wanted, strict=True):
         if name not in got or got[name].shape != levels.shape:
             continue
         spread = np.var(levels) if levels.size else 0
         share = np.mean(np.square(got[name].astype(np.float64) - levels)) / spread if spread else 0
         if share > max(_LEAST_SHARE, _LEAP * worst):
-            return str(node)
+            return maker
         worst = max(worst, share)
     return None
 

@@ -4,7 +4,7 @@ import functools
 
 import onnx_ir as ir
 
-from rewrites.autodiff.engine import GradientBuilder, Gradients, gradient
+from rewrites.autodiff.engine import GradientBuilder, Gradients, gradient, is_straight_through
 from rewrites.autodiff.operands import (
     divisor,
     masked,
@@ -12,6 +12,7 @@ from rewrites.autodiff.operands import (
     positive_divisor,
     without_overflow,
 )
+from rewrites.topology import only_reader
 from rewrites.values import (
     constant_of,
     input_of,
@@ -49,6 +50,10 @@ def mul(op: GradientBuilder, node: ir.Node, dy: ir.Value) -> Gradients:
 def div(op: GradientBuilder, node: ir.Node, dy: ir.Value) -> Gradients:
     """y = a / b, so da = dy / b and db = -da * a / b. Both are zero where b is."""
     a, b = operands(node)
+    if is_straight_through(only_reader(y := node.outputs[0])):
+        # What is rounded this way was divided by a scale, which is never 0.
+        da = op.Div(dy, b)
+        return op.sum_to_shape(da, like=a), op.Neg(op.sum_to_shape(op.Mul(da, y), like=b))
     known = constant_of(b)
     safe = b if known is not None and known.all() else divisor(op, b)
     da = op.Div(dy, safe)

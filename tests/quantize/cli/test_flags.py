@@ -28,7 +28,7 @@ STAGES = {
 }
 ONLY_IN_THE_COMMAND = {"command", "version", "json", "external_data"}
 ONLY_IN_PYTHON = {"callbacks", "communicator", "metric", "preprocess"}
-NOT_OPTIONS = {"model", "graph", "data", "output", "threads", "communicator"}
+NOT_OPTIONS = {"model", "graph", "data", "output", "threads", "device", "communicator"}
 
 
 def parameters_of(function):

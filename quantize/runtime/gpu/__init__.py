@@ -1,0 +1,1 @@
+"""Running graphs on a GPU, through onnxruntime's own providers."""

@@ -1,0 +1,48 @@
+"""The backend for a GPU."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from quantize.runtime.backend import Backend
+from quantize.runtime.gpu.devices import WebGpu
+from quantize.runtime.gpu.lowering import lowered
+from quantize.runtime.state import State
+from rewrites.device_store import DeviceStore
+from rewrites.errors import QuantizeError
+from rewrites.program import Device, Program, RunError, SessionSettings, VariableStore
+
+_PROBE = '<ir_version: 8, opset_import: ["": 18]> probe (float[4] x) => (float[4] y) { y = Relu (x) }'
+# Up to this size, starting a kernel takes longer than the kernel does.
+_LARGEST_PACKED = 1 << 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuBackend(Backend):
+    device: Device
+
+    @property
+    def settings(self) -> SessionSettings:
+        return replace(super().settings, device=self.device)
+
+    @property
+    def largest_packed(self) -> int:
+        return _LARGEST_PACKED
+
+    def require_device(self, name: str) -> None:
+        """Run one node, so that a missing driver shows before any work."""
+        try:
+            Program(ir.from_proto(onnx.parser.parse_model(_PROBE)), self.settings).run(
+                {"x": np.zeros(4, "f")}
+            )
+        except RunError as error:
+            raise QuantizeError(f"the device '{name}' cannot be used ({error}); check its driver") from error
+
+    def allocate(self, state: State, blocks: Mapping[str, Sequence[str]] | None = None) -> VariableStore:
+        return DeviceStore(self.device, state.initial, blocks)
+
+    def lowered(self, model: ir.Model, variables: Collection[str]) -> ir.Model:
+        return lowered(model, variables, for_webgpu=isinstance(self.device, WebGpu))

@@ -1,0 +1,73 @@
+"""Variables that stay on a device, and come to the host only when they are read there."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import onnxruntime as ort
+
+from rewrites.program import Device, VariableStore, explained
+from rewrites.values import Array
+
+
+class DeviceStore(VariableStore):
+    """The device has the two sets of buffers. The host has one, which is copied from and to as late as possible."""
+
+    def __init__(
+        self, device: Device, initial: Mapping[str, Array], blocks: Mapping[str, Sequence[str]] | None = None
+    ) -> None:
+        super().__init__(initial, initial.keys(), blocks)
+        self._device, self._members, self._host = device, blocks or {}, self.sides[0]
+        with explained("the device has no room for the variables"):
+            self._buffers = [{name: device.allocate(x) for name, x in self._host.items()} for _ in range(2)]
+        # The variables whose latest values are only on the host, and those whose are only on the device.
+        self._changed, self._stale = set(self._host), set[str]()
+
+    def read(self, name: str) -> Array:
+        if name in self._stale:
+            self._device.download(self._buffers[self.side][name], self._host[name])
+            self._stale.remove(name)
+        return self._host[name]
+
+    @property
+    def current(self) -> Mapping[str, Array]:
+        return _Downloads(self, self._host)
+
+    def block(self, name: str) -> Array:
+        for member in self._members[name]:
+            self.read(member)
+        # The caller may write into it.
+        self._changed.update(self._members[name])
+        return self._blocks[0][name]
+
+    def set(self, name: str, array: Array) -> None:
+        self._host[name][...] = array
+        self._stale.discard(name)
+        self._changed.add(name)
+
+    def buffer(self, name: str, following: bool = False) -> ort.OrtValue:
+        return self._buffers[self.side ^ following][name]
+
+    def before_run(self) -> None:
+        for name in self._changed:
+            self._device.upload(self._host[name], self.buffer(name))
+        self._changed.clear()
+
+    def swap(self) -> None:
+        super().swap()
+        self._stale.update(self._host)
+
+
+class _Downloads(Mapping[str, Array]):
+    def __init__(self, store: DeviceStore, names: Mapping[str, Array]) -> None:
+        self._store, self._names = store, names
+
+    def __getitem__(self, name: str) -> Array:
+        return self._store.read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

@@ -1,0 +1,140 @@
+"""Training on WebGPU. Without a GPU, Chromium's software adapter stands in, which shows all but the speed."""
+
+import collections
+import importlib.util
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import quantize
+from models.fashion.get import MODEL, model_inputs
+from quantize.runtime.devices import backend_for
+from quantize.runtime.gpu.devices import WebGpu
+from quantize.runtime.ranks import ALONE
+from rewrites.program import SessionSettings
+from tests.quantize.targets.models import MODELS
+from tests.selection import full_only
+from tests.support import run_plain, sqnr_db
+from tests.training_support import calibrated, residual_layers, two_layers, vectors
+
+_SOFTWARE_ADAPTER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
+# The gradient graph of the Fashion net has this many when it is not lowered.
+_PORTABLE_NODES = 3700
+
+pytestmark = pytest.mark.skipif(
+    importlib.util.find_spec("onnxruntime_ep_webgpu") is None, reason="needs the extra [webgpu]"
+)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def adapter(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        if _SOFTWARE_ADAPTER.exists() and "VK_ICD_FILENAMES" not in os.environ:
+            patch.setenv("VK_ICD_FILENAMES", str(_SOFTWARE_ADAPTER))
+            patch.setenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
+            patch.setenv("XDG_RUNTIME_DIR", str(tmp_path_factory.mktemp("vulkan")))
+        backend_for("webgpu", 1, ALONE)
+        yield
+
+
+def trainer(graph, data, device, **options):
+    options = quantize.TrainOptions(**({"steps": 8, "batch_size": 4} | options))
+    return quantize.Trainer(graph, data, options, device=device)
+
+
+def losses(graph, data, device, **options):
+    return [result.loss for result in trainer(graph, data, device, **options)]
+
+
+@pytest.mark.parametrize("name", list(map(full_only, [*MODELS, "fashion"])))
+def test_a_whole_step_runs_on_the_device_without_a_copy(name, monkeypatch, tmp_path):
+    if name == "fashion":
+        model, data = MODEL, {"image": model_inputs("train")["image"][:16]}
+    else:
+        model, data = MODELS[name][0](), MODELS[name][1](16)
+    graph = quantize.calibrate(quantize.create_training_graph(model), data)
+    path, plain = tmp_path / "step.onnx", SessionSettings.options
+
+    def options(settings):
+        made = plain(settings)
+        if settings.device is not None and settings.in_order:
+            made.optimized_model_filepath = str(path)
+            made.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        return made
+
+    monkeypatch.setattr(SessionSettings, "options", options)
+    session = trainer(graph, data, "webgpu", learning_rate=1e-4)._run.fit.program._program._session
+    assert {part.ep_name for part in session.get_provider_graph_assignment_info()} == {WebGpu.provider}
+    counts = collections.Counter(node.op_type for node in onnx.load(path).graph.node)
+    assert counts["MatMul"] and not counts["MemcpyFromHost"] + counts["MemcpyToHost"]
+    assert counts.total() <= _PORTABLE_NODES / 3
+
+
+@pytest.mark.parametrize("name", list(map(full_only, MODELS)))
+def test_the_losses_are_those_of_the_cpu(name):
+    data = MODELS[name][1](16)
+    graph = calibrated(MODELS[name][0](), data)
+    wanted, got = (losses(graph, data, device, steps=4, learning_rate=1e-3) for device in ("cpu", "webgpu"))
+    np.testing.assert_allclose(got, wanted, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, *map(full_only, ({"optimizer": "sgd"}, {"micro_batch_size": 2}, {"max_gradient_norm": 0.01}))],
+    ids=str,
+)
+def test_each_kind_of_step_learns_as_on_the_cpu(options):
+    data = vectors(40)
+    graph = calibrated(two_layers(), data)
+    wanted, got = (losses(graph, data, device, **options) for device in ("cpu", "webgpu"))
+    np.testing.assert_allclose(got, wanted, rtol=0.01)
+
+
+@pytest.mark.full
+def test_delayed_quantizers_start_at_the_same_step():
+    data = vectors(40)
+    graph = quantize.create_training_graph(two_layers(), weight_bits=3, quant_delay=3)
+    wanted, got = (losses(graph, data, device, learning_rate=1e-4) for device in ("cpu", "webgpu"))
+    # Until they start, the student is its teacher, and the loss is the noise of float32.
+    assert max(got[:2]) < 1e-3 * got[2]
+    np.testing.assert_allclose(got[2:], wanted[2:], rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    "devices", list(map(full_only, [("webgpu", "cpu"), ("cpu", "webgpu")])), ids="-".join
+)
+def test_a_checkpoint_moves_between_devices(devices, tmp_path):
+    data = vectors(40)
+    graph = calibrated(two_layers(), data)
+    saved = {"checkpoint": tmp_path / "run.ckpt"}
+    first = trainer(graph, data, devices[0], **saved)
+    before = [first.step().loss for _ in range(4)]
+    first.save_checkpoint()
+    del first
+    np.testing.assert_allclose(
+        before + losses(graph, data, devices[1], **saved), losses(graph, data, "cpu"), rtol=0.01
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        *map(
+            full_only,
+            ({"calibrator": "percentile"}, {"calibrator": "minmax"}, {"weight_bits": 3, "steps": 20}),
+        ),
+        full_only({"weight_bits": 3, "reconstruct": True, "reconstruct_steps": 20}),
+    ],
+    ids=str,
+)
+def test_an_export_from_the_device_is_as_good_as_one_from_the_cpu(options):
+    model, unseen = residual_layers(), vectors(200, seed=1)
+    exports = (
+        quantize.quantize_model(model, vectors(100), device=each, **options) for each in ("cpu", "webgpu")
+    )
+    wanted, got = (sqnr_db(run_plain(model, unseen)[0], run_plain(each, unseen)[0]) for each in exports)
+    assert got >= wanted - 1
