@@ -12,7 +12,8 @@ from quantize.data import DataOptions, open_samples
 from quantize.data.signature import signature_of
 from quantize.optim.learning_rates import learning_rates, measure_rates
 from quantize.optim.step import Step
-from quantize.runtime.cpu.backend import CpuBackend
+from quantize.runtime.devices import DeviceName, backend_for
+from quantize.runtime.ranks import ALONE
 from quantize.training.objective import BuiltInObjective
 from quantize.training.options import TrainOptions
 from quantize.training.variables import trainable_copy
@@ -27,9 +28,11 @@ def read_inputs(arrays: Mapping[str, Array], count: int) -> dict[str, Array]:
     return {name: array[np.arange(count) % len(array)] for name, array in inputs.items()}
 
 
-def open_step(graph: Path, data: Path, batch_size: int, threads: int) -> Callable[[], float]:
+def open_step(
+    graph: Path, data: Path, batch_size: int, threads: int, device: DeviceName = "cpu"
+) -> Callable[[], float]:
     """Each call reads a batch, gets its teacher's outputs, and updates the calibrated training graph."""
-    model, backend = quantize.load(graph), CpuBackend(threads)
+    model, backend = quantize.load(graph), backend_for(device, threads, ALONE)
     inputs = read_inputs(np.load(data), BATCHES * batch_size)
     samples = open_samples(inputs, signature_of(required_inputs(model.graph)), DataOptions())
     options = TrainOptions(steps=100_000, batch_size=batch_size, loss="distill")
@@ -57,4 +60,4 @@ def open_step(graph: Path, data: Path, batch_size: int, threads: int) -> Callabl
 
 
 if __name__ == "__main__":
-    serve(open_step(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])))
+    serve(open_step(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]), sys.argv[5]))

@@ -34,17 +34,17 @@ class Workload:
         return folder / "graph.onnx", folder / "data.npz"
 
 
-def against_pytorch(work: Workload, threads: int, rounds: int) -> None:
+def against_pytorch(work: Workload, threads: int, rounds: int, device: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         graph, data = work.write_training_graph(Path(folder))
-        common = [data, work.batch_size, threads]
+        common = [data, work.batch_size, threads, device]
         ours = Contestant("benchmarks.our_step", [graph, *common], {})
         peers = {
             variant: Contestant("benchmarks.torch_step", [work.model, *common, variant], TUNED_ALLOCATOR)
             for variant in (("transformer",) if work.is_transformer else _CONVOLUTIONAL)
         }
         seconds = take_turns({"ours": ours, **peers}, rounds)
-        print(f"\nQAT step, {work.name}, batch {work.batch_size}")
+        print(f"\nQAT step, {work.name}, batch {work.batch_size}, on {device}")
         print(f"  {'onnx-qat':32}{milliseconds(seconds['ours']):>10}{ours.megabytes:7.0f} MB")
         for variant, peer in peers.items():
             figures = f"{milliseconds(seconds[variant]):>10}{peer.megabytes:7.0f} MB"
@@ -58,7 +58,7 @@ def steadiness(work: Workload, threads: int, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         graph, data = work.write_training_graph(Path(folder))
         aged, fresh, large = (
-            Contestant("benchmarks.our_step", [graph, data, factor * work.batch_size, threads], {})
+            Contestant("benchmarks.our_step", [graph, data, factor * work.batch_size, threads, "cpu"], {})
             for factor in (1, 1, 10)
         )
         early = aged.megabytes

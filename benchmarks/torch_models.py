@@ -19,6 +19,15 @@ class Sum(nn.Module):
         return self.functional.add_relu(a, b) if self.rectified else self.functional.add(a, b)
 
 
+class Product(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.functional = FloatFunctional()
+
+    def forward(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return self.functional.mul(a, b)
+
+
 class ConvNet(nn.Module):
     """A module for each node of a convolutional ONNX model, with its weights.
 
@@ -33,7 +42,9 @@ class ConvNet(nn.Module):
         self.quant = quantization.QuantStub()
         self.layers = nn.ModuleList(_module(node, weights) for node in nodes)
         self.source, self.result = graph.input[0].name, graph.output[0].name
-        self.wires = [(node.input[: 2 if node.op_type == "Add" else 1], node.output[0]) for node in nodes]
+        self.wires = [
+            (node.input[: 2 if node.op_type in ("Add", "Mul") else 1], node.output[0]) for node in nodes
+        ]
         self.last_reader = {name: index for index, (inputs, _) in enumerate(self.wires) for name in inputs}
         groups = [
             self._chain(index) for index, layer in enumerate(self.layers) if isinstance(layer, nn.Conv2d)
@@ -84,7 +95,11 @@ def _module(node: onnx.NodeProto, weights: dict[str, torch.Tensor]) -> nn.Module
             return nn.ReLU()
         case "Add":
             return Sum()
-        case "GlobalAveragePool":
+        case "Mul":
+            return Product()
+        case "Sigmoid":
+            return nn.Sigmoid()
+        case "GlobalAveragePool" | "ReduceMean":
             return nn.AdaptiveAvgPool2d(1)
         case "Flatten":
             return nn.Flatten()

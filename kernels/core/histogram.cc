@@ -22,7 +22,7 @@ void count_histogram(const float* x, size_t size, float min, float max, int64_t*
   if (!std::isfinite(max - min) || min > max) refuse("the range [", min, ", ", max, "] has no bins");
   const float per_unit = static_cast<float>(bins) / (max - min), last = static_cast<float>(bins - 1);
   // What is not counted goes to one more bin, so that the loop needs no branch.
-  const float nowhere = static_cast<float>(bins);
+  const int32_t nowhere = static_cast<int32_t>(bins);
   const size_t stride = bins + 1, tasks = std::clamp<size_t>(size / kSmallestTask, 1, kMostTasks);
   std::vector<int64_t> tallies(tasks * kTallies * stride);
   workers.run(tasks, [&](size_t task) {
@@ -33,8 +33,11 @@ void count_histogram(const float* x, size_t size, float min, float max, int64_t*
       const size_t length = std::min(kBlock, end - start);
       for (size_t i = 0; i < length; ++i) {
         const float value = x[start + i], position = (value - min) * per_unit;
-        const float bin = std::min(position > 0.0f ? position : 0.0f, last);
-        found[i] = static_cast<int32_t>(std::abs(value) > 0.0f ? bin : nowhere);
+        const float above = position > 0.0f ? position : 0.0f;
+        const int32_t bin = static_cast<int32_t>(above < last ? above : last);
+        // A mask, since a compiler makes a branch of a choice, which the zeros after a Relu defeat.
+        const int32_t counted = -static_cast<int32_t>(std::abs(value) > 0.0f);
+        found[i] = (bin & counted) | (nowhere & ~counted);
       }
       for (size_t i = 0; i < length; ++i) ++mine[i % kTallies * stride + static_cast<size_t>(found[i])];
     }

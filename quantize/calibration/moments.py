@@ -11,6 +11,8 @@ from rewrites.values import Array
 _DAMPING, DAMPING_PER_SHORTAGE = 0.003, 1.5
 # A channel whose spread is further off than this factor is mostly noise, which no gain can mend.
 _MOST_GAIN = 1.25
+# A gain compares the same rows in two models, so a few of each large batch settle it.
+_ROWS_FOR_GAINS = 256
 
 
 class Moments:
@@ -22,8 +24,8 @@ class Moments:
         self._inputs, self._exact_inputs = np.zeros((groups, inputs)), np.zeros((groups, inputs))
         self._products = [np.zeros((groups, *[len(range(inputs)[run])] * 2), np.float32) for run in runs]
         self._cross = np.zeros((groups, inputs, outputs), np.float32) if refits else None
-        # The sums of each output's squares, for the exact and the rounded inputs. A refit has no need of them.
-        self._squares = np.zeros((2, groups, outputs)) if runs and rescales and not refits else None
+        # The sums of each output to the powers 0, 1 and 2, for the exact and the rounded inputs. A refit needs none.
+        self._powers = np.zeros((3, 2, groups, outputs)) if runs and rescales and not refits else None
         self._origin: Array | None = None
 
     def add(self, exact: Array, rounded: Array) -> None:
@@ -42,10 +44,12 @@ class Moments:
                 self._cross += (centred.mT @ errors) @ self.weights.mT
             else:
                 self._cross += centred.mT @ (errors @ self.weights.mT)
-        if self._squares is not None:
-            for squares, inputs in zip(self._squares, (exact, rounded), strict=True):
-                outputs = inputs @ self.weights.mT
-                squares += np.einsum("gro,gro->go", outputs, outputs, dtype=np.float64)
+        if self._powers is not None:
+            stride = max(rounded.shape[1] // _ROWS_FOR_GAINS, 1)
+            y = np.stack([inputs[:, ::stride] @ self.weights.mT for inputs in (exact, rounded)])
+            self._powers[0] += y.shape[2]
+            self._powers[1] += y.sum(axis=2, dtype=np.float64)
+            self._powers[2] += np.einsum("xgro,xgro->xgo", y, y, dtype=np.float64)
 
     def merge(self, ranks: Ranks) -> None:
         """Add the sums of the other ranks to these."""
@@ -67,8 +71,8 @@ class Moments:
             if self._cross is not None:
                 self._cross += _outer(shift, times(self.weights, own_errors))
         self._origin = origin
-        if self._squares is not None:
-            self._squares = np.sum(ranks.gather(self._squares), 0)
+        if self._powers is not None:
+            self._powers = np.sum(ranks.gather(self._powers), 0)
         for products in self._products if self._cross is None else (*self._products, self._cross):
             ranks.add_up(products)
 
@@ -99,10 +103,9 @@ class Moments:
         A corrected bias alone can do harm: a gate, as in squeeze-and-excitation, opens when its input fades, and
         once its mean is put back, nothing stops the signal from fading further with each block.
         """
-        if self._squares is None:
+        if self._powers is None:
             return np.ones((), np.float32)
-        energies = self._squares / self.count
-        means = np.stack([self.mean_exact_output, times(self.weights, self.mean_input)]).astype(np.float64)
+        means, energies = self._powers[1:] / self._powers[0]
         wanted, got = energies - np.square(means) if centred else energies
         # Beside a much larger mean, a variance is lost in the rounding of float32.
         is_known = np.minimum(wanted, got) > 1e-4 * energies.max(axis=0)

@@ -14,7 +14,7 @@ from quantize.graph.quantizer import DEFAULT_EMA_DECAY, Quantizer
 from quantize.operators.channels import Channels
 from rewrites.builder import Builder
 from rewrites.errors import QuantizeError
-from rewrites.values import Array, name_of
+from rewrites.values import Array, name_of, rank_of
 
 Extremes = tuple[Array, Array]
 # Maps the quantizer of an x that only Relu(x + y) reads to y. Any x below -y gives 0, so its range can end there.
@@ -120,11 +120,15 @@ def observe_ranges(
 
 
 def _figures(op: Builder, x: ir.Value, axis: int | None) -> list[ir.Value]:
-    channels = Channels(x, axis)
-    energy = (
-        op.reduce("ReduceSumSquare", x) if axis is None else channels.gather(op, "ReduceSum", op.Mul(x, x))
-    )
-    return [channels.gather(op, "ReduceMin", x), channels.gather(op, "ReduceMax", x), energy, op.Size(x)]
+    def gather(reduction: str, elements: ir.Value) -> ir.Value:
+        rank = rank_of(x) or 0
+        if axis is None or rank < 2:
+            return Channels(x, axis).gather(op, reduction, elements)
+        # One node, which can also read a channels-last image.
+        return op.reduce(reduction, elements, [each for each in range(rank) if each != axis % rank])
+
+    energy = op.reduce("ReduceSumSquare", x) if axis is None else gather("ReduceSum", op.Mul(x, x))
+    return [gather("ReduceMin", x), gather("ReduceMax", x), energy, op.Size(x)]
 
 
 def count_histograms(

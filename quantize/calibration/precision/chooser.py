@@ -134,8 +134,8 @@ class PrecisionChooser:
         names = tensors_to_size(self._model.graph, self.structure)
         probe = self._model.clone()
         op, values = Builder(probe.graph, "shape"), values_by_name(probe.graph)
-        shapes = [name_of(op.Shape(values[name])) for name in names]
-        probe.graph.outputs.extend(values_by_name(probe.graph)[name] for name in shapes)
+        probe.graph.outputs.extend(added := [op.Shape(values[name]) for name in names])
+        shapes = list(map(name_of, added))
         batch = next(self._source.samples.batches(self._source.indices[:1], 1))
         results = self._source.backend.open(float_model(probe, original=False, outputs=shapes)).run(
             batch.inputs
