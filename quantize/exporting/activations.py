@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from quantize.exporting.integers import Pairs
 from quantize.graph.dataflow import clamp_bounds
+from quantize.graph.qdq import level_type
 from quantize.graph.quantizer import Quantizer
 from rewrites.editing import hand_over_output, replace_uses, replace_value
 from rewrites.topology import only_reader
@@ -90,8 +91,9 @@ class ActivationWriter:
             bound = pairs.dequantize(quantizer, stored, None)
             return pairs.round(quantizer, self._op.node(op_type, x, bound).outputs[0])
 
-        # onnxruntime would merge two pairs that no operator separates.
-        is_rounded = is_op(x.producer(), "DequantizeLinear")
+        # onnxruntime would merge two pairs of one type that no operator separates.
+        before = x.producer()
+        is_rounded = before is not None and is_op(before, "DequantizeLinear") and level_type(before) == dtype
         y = x if is_rounded else pairs.round(quantizer, x)
         y = clamped("Max", y, first) if is_rounded or first > dtype.min else y
         return clamped("Min", y, last) if last < dtype.max else y

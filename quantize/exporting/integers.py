@@ -18,7 +18,7 @@ from quantize.planning.importing.scaled_weights import CAST_WEIGHT
 from quantize.targets.saturation import can_saturate
 from quantize.targets.target import Target
 from rewrites.builder import Builder
-from rewrites.layers import BIAS
+from rewrites.layers import BIAS, MASK_MAGNITUDE
 from rewrites.values import Array, array_of, constant_of, input_of, is_op, optional_input, static_shape
 
 # Weights are rounded in slices of about this many elements, to bound the temporary arrays.
@@ -146,7 +146,9 @@ def _make_room_for_float_biases(graph: ir.Graph, parameters: dict[Quantizer, Exp
         if x is None or weight is None or bias is None or weight.imported or not weight.grid.signed:
             continue
         own = parameters[weight]
-        size = np.abs(bias) if bias.shape == own.low.shape else np.abs(bias).max(initial=0)
+        # No scale makes room for a mask.
+        sizes = np.where(np.abs(bias) < MASK_MAGNITUDE, np.abs(bias), 0)
+        size = sizes if bias.shape == own.low.shape else sizes.max(initial=0)
         least_scale = size / LARGEST_BIAS_LEVEL / parameters[x].scale.min()
         parameters[weight] = own.at_least(np.asarray(least_scale * own.grid.levels[1], np.float32))
 
