@@ -7,13 +7,14 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 import quantize
 from benchmarks.our_step import read_inputs
 from benchmarks.turns import TUNED_ALLOCATOR, Contestant, milliseconds, ratio, take_turns, timer
 from rewrites.values import Array
 
-_CONVOLUTIONAL = ("live batch norm, NCHW", "live batch norm, NHWC", "folded, NCHW", "folded, NHWC")
+_LIVE, _FOLDED = ("live batch norm, NCHW", "live batch norm, NHWC"), ("folded, NCHW", "folded, NHWC")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,13 @@ class Workload:
     data: Mapping[str, Array]
     batch_size: int
     is_transformer: bool = False
+
+    def variants(self) -> tuple[str, ...]:
+        """The ways in which PyTorch can do this work."""
+        if self.is_transformer:
+            return ("transformer",)
+        has_norms = any(node.op_type == "BatchNormalization" for node in onnx.load(self.model).graph.node)
+        return (*_LIVE, *_FOLDED) if has_norms else _FOLDED
 
     def write_training_graph(self, folder: Path) -> tuple[Path, Path]:
         """The calibrated graph, and just enough data that neither side pays for reading more."""
@@ -41,7 +49,7 @@ def against_pytorch(work: Workload, threads: int, rounds: int, device: str) -> N
         ours = Contestant("benchmarks.our_step", [graph, *common], {})
         peers = {
             variant: Contestant("benchmarks.torch_step", [work.model, *common, variant], TUNED_ALLOCATOR)
-            for variant in (("transformer",) if work.is_transformer else _CONVOLUTIONAL)
+            for variant in work.variants()
         }
         seconds = take_turns({"ours": ours, **peers}, rounds)
         print(f"\nQAT step, {work.name}, batch {work.batch_size}, on {device}")

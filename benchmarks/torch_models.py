@@ -53,7 +53,8 @@ class ConvNet(nn.Module):
             if isinstance(layer, Sum) and isinstance(self.layers[index + 1], nn.ReLU):
                 layer.rectified, self.layers[index + 1] = True, nn.Identity()
         fuse = quantization.fuse_modules if fold_batch_norm else quantization.fuse_modules_qat
-        fuse(self.train(not fold_batch_norm), [group for group in groups if len(group) > 1], inplace=True)
+        if chains := [group for group in groups if len(group) > 1]:
+            fuse(self.train(not fold_batch_norm), chains, inplace=True)
 
     def _chain(self, index: int) -> list[str]:
         """The convolution, and the batch norm and the ReLU that follow it."""
