@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from rewrites.builder import Builder
 from rewrites.editing import hand_over_output, prune, replace_uses, replace_value
-from rewrites.topology import bodies_of, only_reader, reads
+from rewrites.topology import only_reader, reads, with_inner_nodes
 from rewrites.values import array_of, attribute, constant_of, copy_type, input_of, is_op, name_of, producer_of
 
 # A Scan adds one axis to each result. With this many, no accelerator takes the Squeeze that removes them.
@@ -22,7 +22,7 @@ def enclose(op: Builder, nodes: Sequence[ir.Node], captured: Container[ir.Value]
 
     Providers overlook what a body captures, so every value that is not in `captured` enters as a state.
     """
-    inside = {*nodes, *(inner for node in nodes for body in bodies_of(node) for inner in body.all_nodes())}
+    inside = with_inner_nodes(nodes)
     made = dict.fromkeys(y for node in nodes for y in node.outputs if y.name)
     read = dict.fromkeys(x for node in nodes for x in reads(node) if x is not None)
     states = [x for x in read if x not in made and x not in captured]

@@ -1,6 +1,6 @@
 """Which nodes read which values. Nothing here recurses along the graph, so its depth has no limit."""
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 
 import networkx as nx
 import onnx_ir as ir
@@ -80,3 +80,8 @@ def depths_in(graph: ir.Graph) -> dict[ir.Value, int]:
         depth = 1 + max((depths.get(x, 0) for x in node.inputs if x is not None), default=0)
         depths |= dict.fromkeys(node.outputs, depth)
     return depths
+
+
+def with_inner_nodes(nodes: Collection[ir.Node]) -> set[ir.Node]:
+    """These nodes and all that are in their bodies."""
+    return {*nodes, *(inner for node in nodes for body in bodies_of(node) for inner in body.all_nodes())}

@@ -15,7 +15,7 @@ from rewrites.editing import prune, replace_uses
 from rewrites.enclosures import enclose
 from rewrites.layers import LINEAR_OPS
 from rewrites.noise import is_random
-from rewrites.topology import bodies_of, only_reader, reads
+from rewrites.topology import bodies_of, only_reader, reads, with_inner_nodes
 from rewrites.values import input_of, is_float, is_op, static_shape
 
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
@@ -111,7 +111,7 @@ def _fold_weights(op: Builder, nodes: list[ir.Node], folded: set[ir.Value]) -> N
 
     It would fail to load a body whose DequantizeLinear reads an outer initializer.
     """
-    inside = {*nodes, *(inner for node in nodes for body in bodies_of(node) for inner in body.all_nodes())}
+    inside = with_inner_nodes(nodes)
     for x in dict.fromkeys(x for node in nodes for x in reads(node) if x is not None):
         node = x.producer()
         if node is None or not is_op(node, "DequantizeLinear") or node.inputs[0] not in folded:

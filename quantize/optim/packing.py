@@ -1,7 +1,7 @@
 """Lets small variables share the optimizer's nodes, as one vector. On a GPU each node is the start of a kernel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -37,12 +37,8 @@ class Pack:
         """Undo `joined`. A Gather both cuts and shapes."""
         if len(self._shapes) == 1:
             return [vector]
-        sizes = [math.prod(shape) for shape in self._shapes]
-        places = np.split(np.arange(sum(sizes), dtype=np.int32), np.cumsum(sizes[:-1]))
-        return [
-            self._op.Gather(vector, each.reshape(shape))
-            for each, shape in zip(places, self._shapes, strict=True)
-        ]
+        places = np.arange(sum(map(math.prod, self._shapes)), dtype=np.int32)
+        return [self._op.Gather(vector, each) for each in unpacked(places, self._shapes)]
 
     def zeros(self, state: State, kind: str) -> ir.Value:
         """Add a state of the optimizer. A checkpoint has a part of it for each variable, whatever the device."""
@@ -53,3 +49,9 @@ class Pack:
         vector = state.zeros(self._op, f"optimizer/packed/{kind}", like)
         state.parts[name_of(vector)] = dict(zip(names, self._shapes, strict=True))
         return vector
+
+
+def unpacked(vector: Array, shapes: Collection[tuple[int, ...]]) -> list[Array]:
+    """Views of the tensors that lie end to end in a vector."""
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    return [part.reshape(shape) for part, shape in zip(np.split(vector, ends[:-1]), shapes, strict=True)]

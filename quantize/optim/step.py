@@ -1,6 +1,5 @@
 """One step of training, as one program, or as two where a batch comes in parts or is shared among ranks."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,6 +11,7 @@ from quantize.graph.record import GLOBAL_VARIABLES, Record
 from quantize.optim import merging
 from quantize.optim.objective import Objective
 from quantize.optim.optimizers import LearningRate, add_optimizer
+from quantize.optim.packing import unpacked
 from quantize.optim.settings import FitSettings
 from quantize.runtime.backend import Backend
 from quantize.runtime.ranks import ALONE, Ranks
@@ -178,7 +178,10 @@ class Step:
         for store in self.stores:
             for name in (name for name in store.current if name not in sums):
                 array = store.current[name]
-                found |= _unpacked(array, self._parts[name]) if name in self._parts else {name: array}
+                if (shapes := self._parts.get(name)) is None:
+                    found[name] = array
+                else:
+                    found.update(zip(shapes, unpacked(array, shapes.values()), strict=True))
         return found
 
     def restore(self, variables: Mapping[str, Array]) -> None:
@@ -195,14 +198,6 @@ class Step:
         for store in self.stores:
             for name in arrays.keys() & store.current.keys():
                 store.set(name, arrays[name])
-
-
-def _unpacked(vector: Array, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
-    ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
-    return {
-        name: part.reshape(shapes[name])
-        for name, part in zip(shapes, np.split(vector, ends[:-1]), strict=True)
-    }
 
 
 def _shapes_of(batch: Batch) -> list[tuple[int, ...]]:
