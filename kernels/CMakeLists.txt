@@ -15,11 +15,12 @@ add_library(onnx_qat_kernels MODULE
   core/ranges.cc
   core/rows.cc
   core/scratch.cc
+  core/window_moments.cc
   core/windows.cc
   core/winograd.cc
   ort/adapter.cc
+  ort/calibration_ops.cc
   ort/channels_last_ops.cc
-  ort/histogram_op.cc
   ort/library.cc
   ort/max_pool_ops.cc
   ort/min_max_ops.cc

@@ -3,7 +3,7 @@
 The names in `__all__` are the public interface. Every other module of this package is internal.
 """
 
-from quantize import quant_ops, raw_ops
+from quantize import blas_threads, quant_ops, raw_ops  # noqa: F401 - the first must precede NumPy
 from quantize.api.comparing import compare
 from quantize.api.graph_tools import collections, gradients, insert
 from quantize.api.graphs import (

@@ -1,8 +1,10 @@
-"""Pauses Python's garbage collector while a graph is built."""
+"""Holds back Python's garbage collector while graphs are built."""
 
 import contextlib
 import gc
 from collections.abc import Iterator
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 @contextlib.contextmanager
@@ -15,3 +17,14 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def collector_slowed() -> Iterator[None]:
+    """For a stage that copies graphs many times. Most copies then die young, and are walked only once."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _OBJECTS_BETWEEN_COLLECTIONS), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)

@@ -43,9 +43,8 @@ def hand_over_output(op: Builder, old: ir.Value, new: ir.Value) -> None:
     old.name = op.names.fresh(f"{name}/before")
     new.name = name
     copy_type(new, old)
-    for index, output in enumerate(graph.outputs):
-        if output is old:
-            graph.outputs[index] = new
+    while old.is_graph_output():
+        graph.outputs[graph.outputs.index(old)] = new
 
 
 def prune(graph: ir.Graph, keep: Collection[str] = ()) -> None:

@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 def bodies_of(node: ir.Node) -> list[ir.Graph]:
     """The graphs that an If, Loop or Scan node holds."""
+    if not node.attributes:
+        return []
     return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 
 

@@ -10,7 +10,18 @@ import quantize
 ROOT = Path(__file__).parents[1]
 # docs/architecture.md says what each is for.
 LAYERS = [
-    *("native", "operators", "data", "runtime", "graph", "metrics", "targets", "planning", "optim"),
+    *(
+        "blas_threads",
+        "native",
+        "operators",
+        "data",
+        "runtime",
+        "graph",
+        "metrics",
+        "targets",
+        "planning",
+        "optim",
+    ),
     *("calibration", "training", "reconstruction", "exporting", "diagnosis", "pipeline", "report"),
     *("quant_ops", "raw_ops", "api", "cli", "__main__"),
 ]

@@ -60,6 +60,8 @@ struct NormalizedRows {
   float epsilon;
 };
 
+enum class Reduction { kSum, kSumSquare, kMin, kMax };
+
 struct LayerLoops {
   size_t lanes;
   size_t panel_width;
@@ -83,7 +85,8 @@ struct LayerLoops {
   // Adds dy[i] to dx at the first pixel of list i that holds its largest x.
   void (*max_pool_gradient)(const PairLists& windows, size_t channels, const float* x, const float* dy,
                             float* dx);
-  void (*sum_rows)(const float* x, size_t rows, size_t stride, size_t columns, float* sums);
+  // Reduces each column. A NaN in it gives NaN.
+  void (*reduce_rows)(Reduction kind, const float* x, size_t rows, size_t stride, size_t columns, float* y);
   void (*gelu)(const float* x, size_t count, float* y);
   void (*gelu_gradient)(const float* dy, const float* x, size_t count, float* dx);
   void (*softmax_gradient)(const float* dy, const float* y, size_t rows, size_t width, float* dx);

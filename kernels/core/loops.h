@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
 
 #include "core/layer_loops.h"
 
@@ -18,6 +19,7 @@ enum class Formula {
 };
 
 constexpr float kLargestFloat8 = 448.0f;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // Consecutive elements. They all belong to `slot`, or, if interleaved, to consecutive slots from there.
 struct Run {

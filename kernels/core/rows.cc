@@ -4,23 +4,25 @@
 
 namespace onnx_qat {
 
-void sum_rows(const float* x, size_t rows, size_t columns, float* sums, const Machine& machine) {
+void reduce_rows(Reduction kind, const float* x, size_t rows, size_t columns, float* y,
+                 const Machine& machine) {
   constexpr size_t kStrip = 4096;
   if (rows <= kMostTasks) {
     return Shares(ceil_div(columns, kStrip), rows * columns)
         .for_each(machine.workers, [&](size_t, size_t strip, size_t end) {
           for (size_t j = strip * kStrip; strip < end; ++strip, j += kStrip) {
-            machine.loops.sum_rows(x + j, rows, columns, std::min(kStrip, columns - j), sums + j);
+            machine.loops.reduce_rows(kind, x + j, rows, columns, std::min(kStrip, columns - j), y + j);
           }
         });
   }
   const Shares shares(rows, rows * columns);
   const Scratch partial(shares.tasks() * columns);
   shares.for_each(machine.workers, [&](size_t task, size_t first, size_t end) {
-    machine.loops.sum_rows(x + first * columns, end - first, columns, columns,
-                           partial.data() + task * columns);
+    machine.loops.reduce_rows(kind, x + first * columns, end - first, columns, columns,
+                              partial.data() + task * columns);
   });
-  sum_rows(partial.data(), shares.tasks(), columns, sums, machine);
+  reduce_rows(kind == Reduction::kSumSquare ? Reduction::kSum : kind, partial.data(), shares.tasks(), columns,
+              y, machine);
 }
 
 void add_to_rows(const float* terms, const std::vector<size_t>& rows, size_t height, size_t width,

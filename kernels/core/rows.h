@@ -1,4 +1,4 @@
-// Sums down the rows of a matrix.
+// Reductions down the rows of a matrix.
 #pragma once
 
 #include <vector>
@@ -7,7 +7,12 @@
 
 namespace onnx_qat {
 
-void sum_rows(const float* x, size_t rows, size_t columns, float* sums, const Machine& machine);
+void reduce_rows(Reduction kind, const float* x, size_t rows, size_t columns, float* y,
+                 const Machine& machine);
+
+inline void sum_rows(const float* x, size_t rows, size_t columns, float* sums, const Machine& machine) {
+  reduce_rows(Reduction::kSum, x, rows, columns, sums, machine);
+}
 
 // Fills a table with zeros, and adds terms[i] to its row rows[i], in order.
 void add_to_rows(const float* terms, const std::vector<size_t>& rows, size_t height, size_t width,

@@ -12,7 +12,7 @@ namespace {
 std::vector<Operator> all_operators() {
   std::vector<Operator> all;
   for (const auto list :
-       {activated_quantizer_operators, channels_last_operators, histogram_operators, max_pool_operators,
+       {activated_quantizer_operators, calibration_operators, channels_last_operators, max_pool_operators,
         min_max_operators, quantizer_operators, scaled_operators, training_operators}) {
     for (Operator& op : list()) all.push_back(std::move(op));
   }

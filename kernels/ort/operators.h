@@ -6,8 +6,8 @@
 namespace onnx_qat::ort {
 
 std::vector<Operator> activated_quantizer_operators();
+std::vector<Operator> calibration_operators();
 std::vector<Operator> channels_last_operators();
-std::vector<Operator> histogram_operators();
 std::vector<Operator> max_pool_operators();
 std::vector<Operator> min_max_operators();
 std::vector<Operator> quantizer_operators();

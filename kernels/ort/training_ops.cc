@@ -72,20 +72,32 @@ struct ScaleAndShift : Vectorized {
 };
 
 // The sum, or the mean, over all axes but the last.
-class SumRows : public Vectorized {
+Reduction reduction_named(const std::string& name) {
+  if (name == "Sum" || name == "Mean") return Reduction::kSum;
+  if (name == "SumSquare") return Reduction::kSumSquare;
+  if (name == "Min") return Reduction::kMin;
+  if (name == "Max") return Reduction::kMax;
+  refuse("there is no reduction '", name, "'");
+}
+
+class ReduceRows : public Vectorized {
  public:
-  explicit SumRows(const Attributes& attributes) : Vectorized(attributes), mean_(attributes.flag("mean")) {}
+  explicit ReduceRows(const Attributes& attributes)
+      : Vectorized(attributes),
+        kind_(reduction_named(attributes.text("reduction"))),
+        mean_(attributes.text("reduction") == "Mean") {}
 
   void compute(const Call& call) const override {
     const Tensor x = call.input(0);
     const Layout layout = x.channels_along(-1);
-    float* sums = call.output(0, {x.shape.back()}).data();
-    sum_rows(x.data(), layout.outer, layout.channels, sums, {loops.layers, call});
+    float* y = call.output(0, {x.shape.back()}).data();
+    reduce_rows(kind_, x.data(), layout.outer, layout.channels, y, {loops.layers, call});
     for (size_t i = 0; mean_ && layout.outer && i < layout.channels; ++i)
-      sums[i] /= static_cast<float>(layout.outer);
+      y[i] /= static_cast<float>(layout.outer);
   }
 
  private:
+  Reduction kind_;
   bool mean_;
 };
 
@@ -198,7 +210,7 @@ std::vector<Operator> training_operators() {
        {real("y")},
        create<ScaleAndShift>},
       {"SoftmaxGrad", {real("dy"), real("y")}, {real("dx")}, create<SoftmaxGrad>},
-      {"SumRows", {real("x")}, {real("sums")}, create<SumRows>},
+      {"ReduceRows", {real("x")}, {real("y")}, create<ReduceRows>},
   };
 }
 

@@ -18,10 +18,11 @@ from quantize.calibration.moments import DAMPING_PER_SHORTAGE, Moments, times
 from quantize.calibration.options import FINE_GRID_BITS
 from quantize.calibration.source import Source
 from quantize.calibration.sweep import sweeping
+from quantize.calibration.windows import LayerInputs, sampled_windows
 from quantize.graph.dynamic import round_inputs_of_blocks
 from quantize.graph.modes import float_model, leave_training
 from quantize.graph.record import editing_record
-from quantize.graph.roles import Roles, positions_in
+from quantize.graph.roles import Roles
 from quantize.operators.grid import NUMPY
 from quantize.runtime.ranks import Ranks
 from quantize.targets.registry import target_of
@@ -34,13 +35,10 @@ from rewrites.values import Array, array_of, assign, input_of, is_op, name_of
 _ROWS = 16384
 _ROWS_PER_INPUT = 16
 _FEWEST_ROWS = 16
-# With fewer rows, adding to a covariance takes longer than computing what to add.
-_ROWS_AT_ONCE = 1024
+# A gain compares the same rows in two models, so this many settle it.
+_ROWS_FOR_GAINS = 2048
 # GPTQ compensates errors only within runs of this many inputs, which bounds time and memory.
-_WIDEST_RUN, _WIDEST_RUN_TO_RECONSTRUCT = 1152, 5120
-
-# A batch of a layer's inputs in the float and in the quantized model, and which of its tokens are real.
-_Inputs = tuple[Array, Array, Array | None]
+_WIDEST_RUN_FOR_FINE, _WIDEST_RUN, _WIDEST_RUN_TO_RECONSTRUCT = 576, 1152, 5120
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,11 @@ def correct_layers(
     batch_count = sum(ranks.gather(len(masks)))
     op, spill, done = Builder(model.graph), Spill(), []
     source.progress.start("Reconstructing" if method.rounds_all else "Correcting", len(layers))
-    with sweeping(exact, own) as one, sweeping(quantized, own) as other, editing_record(op.graph) as record:
+    with (
+        sweeping(exact, own, channels_last=True) as one,
+        sweeping(quantized, own, channels_last=True) as other,
+        editing_record(op.graph) as record,
+    ):
         for layer in layers:
             ends = (sweep.arrays(x[layer.node.name]) for sweep, x in zip((one, other), inputs, strict=True))
             pairs = zip(*ends, masks, strict=True) if masks else ()
@@ -93,11 +95,11 @@ def correct_layers(
 
 
 def corrections_of(
-    layer: CorrectableLayer, batches: Iterable[_Inputs], count: int, method: Method, source: Source
+    layer: CorrectableLayer, batches: Iterable[LayerInputs], count: int, method: Method, source: Source
 ) -> list[tuple[ir.Value, Array]]:
     """Return the layer's new variables, or none for too few rows. `count` is the number of batches on all ranks."""
     ranks = source.ranks
-    moments = _gather(layer, batches, count, method, np.random.default_rng([source.seed, ranks.rank]))
+    moments = _gather(layer, batches, count, method, source)
     moments.merge(ranks)
     return _shared_corrections(layer, moments, method, ranks) if moments.count >= _FEWEST_ROWS else []
 
@@ -108,9 +110,10 @@ def rows_wanted(layer: CorrectableLayer, method: Method) -> int:
 
 def _run_length(layer: CorrectableLayer, method: Method) -> int:
     width = math.prod(layer.layout.shape[2:])
-    return math.ceil(
-        width / math.ceil(width / (_WIDEST_RUN_TO_RECONSTRUCT if method.rounds_all else _WIDEST_RUN))
-    )
+    widest = _WIDEST_RUN if layer.weight.grid.num_bits < FINE_GRID_BITS else _WIDEST_RUN_FOR_FINE
+    if method.rounds_all:
+        widest = _WIDEST_RUN_TO_RECONSTRUCT
+    return math.ceil(width / math.ceil(width / widest))
 
 
 def changes_rounding(layer: CorrectableLayer, rounds_all: bool) -> bool:
@@ -122,11 +125,7 @@ def changes_rounding(layer: CorrectableLayer, rounds_all: bool) -> bool:
 
 
 def _gather(
-    layer: CorrectableLayer,
-    batches: Iterable[_Inputs],
-    count: int,
-    method: Method,
-    rng: np.random.Generator,
+    layer: CorrectableLayer, batches: Iterable[LayerInputs], count: int, method: Method, source: Source
 ) -> Moments:
     """Accumulate the moments of this rank's batches. `count` is the number of batches on all ranks."""
     matrices = layer.matrices()
@@ -137,28 +136,12 @@ def _gather(
     # At a high bit width the error is so small that a refit mostly overfits the samples. It would spoil a
     # tied table for its lookups.
     refits = rounds and len(runs) == 1 and layer.weight.grid.num_bits < FINE_GRID_BITS and not layer.is_tied
-    moments = Moments(
-        matrices.reshape(groups, outputs, width), runs if rounds else [], refits, method.rescales
-    )
+    weights, threads = matrices.reshape(groups, outputs, width), source.backend.threads
+    moments = Moments(weights, runs if rounds else [], refits, method.rescales, threads)
     quota = math.ceil(rows_wanted(layer, method) / count)
-    waiting: list[list[Array]] = []
-
-    def add_waiting() -> None:
-        moments.add(*(np.concatenate(parts).swapaxes(0, 1) for parts in zip(*waiting, strict=True)))
-        waiting.clear()
-
-    for exact, rounded, mask in batches:
-        views = layer.windows(exact), layer.windows(rounded)
-        positions = views[0].shape[: max(exact.ndim - 1, 1)]
-        real = None if layer.is_conv else positions_in(exact, mask)
-        available = np.arange(math.prod(positions)) if real is None else np.flatnonzero(real)
-        if available.size:
-            picked = np.unravel_index(np.sort(rng.permutation(available)[:quota]), positions)
-            waiting.append([view[picked].reshape(-1, groups, width) for view in views])
-        if sum(len(rows) for rows, _ in waiting) >= _ROWS_AT_ONCE:
-            add_waiting()
-    if waiting:
-        add_waiting()
+    rng = np.random.default_rng([source.seed, source.ranks.rank])
+    for exact, rounded, spanned in sampled_windows(layer, batches, quota, rng):
+        moments.add(exact, rounded, max(len(exact) * count // (spanned * _ROWS_FOR_GAINS), 1))
     return moments
 
 

@@ -5,13 +5,22 @@ channel c by s[c] and multiplying the weights that read it by s[c] leaves the fl
 is folded into the layer before where possible (cross-layer equalization), and is one Mul elsewhere (SmoothQuant).
 """
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from quantize.calibration.layers import CorrectableLayer
-from quantize.calibration.observers import RangeObserver, observe_ranges
+from quantize.calibration.observers import (
+    NO_SURVEY,
+    Figures,
+    Partners,
+    RangeObserver,
+    RangeProbe,
+    Survey,
+    observers_of,
+)
 from quantize.calibration.sites import EqualizationSite, sites_in
 from quantize.calibration.source import Source
 from quantize.graph.dataflow import quantizer_behind
@@ -34,17 +43,25 @@ _EQUALIZER = "/equalizer"
 _EXPECTED_BATCHES = 1024
 
 
-def equalize(model: ir.Model, quantizers: set[Quantizer], source: Source) -> list[str]:
-    """Rescale the inputs of these quantizers where that lowers the noise, and return the rescaled tensors' names."""
-    if len(source.indices) < FEWEST_SAMPLES:
-        return []
+def equalize(
+    model: ir.Model, quantizers: list[Quantizer], partners: Partners, source: Source
+) -> tuple[list[str], Survey]:
+    """Rescale the inputs of these quantizers where that lowers the noise.
+
+    It returns the rescaled tensors' names, and what all the quantizers now get on these samples.
+    """
     graph = model.graph
     # The step of float8 grows with the value, so large channels cost the small ones no precision.
-    quantizers = {quantizer for quantizer in quantizers if not quantizer.grid.is_float8}
-    sites = [site for site in sites_in(graph) if quantizers.issuperset(site.quantizers)]
-    axes = {quantizer: site.channel_axis for site in sites for quantizer in site.quantizers}
+    scalable = {quantizer for quantizer in quantizers if not quantizer.grid.is_float8}
+    sites = [site for site in sites_in(graph) if scalable.issuperset(site.quantizers)]
+    if len(source.indices) < FEWEST_SAMPLES or not sites:
+        return [], NO_SURVEY
+    axes = {quantizer: quantizer.axis for quantizer in quantizers}
+    axes |= {quantizer: site.channel_axis for site in sites for quantizer in site.quantizers}
+    probe = RangeProbe(model, axes, source, partners)
     # Factors always look good on the samples that they came from, so the other half validates them.
-    observers, validation = (observe_ranges(model, axes, half) for half in source.halves())
+    halves = [list(probe.batches(half)) for half in source.halves()]
+    (observers, validation), batches = map(observers_of, halves), [*halves[0], *halves[1]]
     op, changed = Builder(graph), []
     with editing_record(graph) as record:
         # Rescaling across a Clip is inexact on new data. Those sites go last, and the teacher keeps the weights
@@ -53,8 +70,18 @@ def equalize(model: ir.Model, quantizers: set[Quantizer], source: Source) -> lis
             if (factors := best_factors(site, observers, validation)) is not None:
                 changed += [name_of(quantizer.x) for quantizer in site.quantizers]
                 apply_factors(op, record, site, factors)
+            for batch, quantizer in itertools.product(batches, site.quantizers):
+                batch[quantizer] = _of_tensor(batch[quantizer], factors, site.ceiling)
     graph.sort()
-    return changed
+    return changed, Survey(frozenset(source.indices), batches)
+
+
+def _of_tensor(channels: Figures, factors: Array | None, ceiling: float) -> Figures:
+    """Return the figures of the whole tensor, after its channels were divided by the factors."""
+    low, high, power = channels
+    if factors is not None:
+        low, high, power = low / factors, np.minimum(high / factors, ceiling), power / np.square(factors)
+    return Figures(low.min(), high.max(), power.mean())
 
 
 def best_factors(

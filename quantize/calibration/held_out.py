@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from quantize.calibration.source import Source
 from quantize.metrics.fidelity import OutputError
-from quantize.metrics.simulation import simulated_errors
+from quantize.metrics.simulation import FloatOutputs, simulated_errors
 
 # One sample in this many is held out. A gate gets more, since it can only be as sure as they make it.
 _SHARE, _SHARE_FOR_A_GATE = 5, 2
@@ -26,11 +26,13 @@ def hold_out(count: int, held: int, seed: int) -> list[int]:
     return sorted(np.random.default_rng(seed).permutation(count)[:held].tolist())
 
 
-def errors_on(model: ir.Model, source: Source, only_activations: bool = False) -> dict[str, OutputError]:
+def errors_on(
+    model: ir.Model, source: Source, only_activations: bool = False, exact: FloatOutputs | None = None
+) -> dict[str, OutputError]:
     """Measure the graph against its float model. All ranks get the leader's figures."""
     errors = {}
     if source.ranks.leads:
         errors = simulated_errors(
-            model, source.watched_batches("Measuring"), source.backend, only_activations
+            model, source.watched_batches("Measuring"), source.backend, only_activations, exact
         )
     return source.ranks.broadcast(errors)

@@ -1,5 +1,6 @@
 """A training graph's layers as matrices: which weights and biases a correction may change, and their layout."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -50,19 +51,24 @@ class CorrectableLayer:
     def matrices(self) -> Array:
         return self.layout.as_matrices(array_of(self.parameter))
 
-    def windows(self, x: Array) -> Array:
-        """A view of what each output position reads: [*positions, input channels, *kernel]."""
+    def pixels(self, x: Array) -> Array:
+        """Return the input as [pixels, channels]."""
+        x = np.moveaxis(x, 1, -1) if self.is_conv else x
+        return np.ascontiguousarray(x, np.float32).reshape(-1, x.shape[-1])
+
+    def places(self, shape: tuple[int, ...]) -> Array:
+        """Return the pixels that each output position of one sample reads, as [positions, taps]. Padding is -1."""
         if not self.is_conv:
-            return np.atleast_2d(x)
-        kernel, spatial = array_of(self.parameter).shape[2:], tuple(range(2, x.ndim))
+            return np.zeros((1, 1), np.int64)
+        kernel, sizes = array_of(self.parameter).shape[2:], shape[2:]
         strides, dilations = (
             attribute(self.node, name, [1] * len(kernel)) for name in ("strides", "dilations")
         )
         spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
-        pads = self._pads(x.shape[2:], spans, strides)
-        padded = np.pad(x, [(0, 0), (0, 0), *pads]) if np.any(pads) else x
-        every = tuple(slice(None, None, step) for step in (1, 1, *strides, *dilations))
-        return np.moveaxis(sliding_window_view(padded, tuple(spans), spatial)[every], 1, x.ndim - 1)
+        numbers = np.arange(math.prod(sizes), dtype=np.int64).reshape(sizes)
+        padded = np.pad(numbers, self._pads(sizes, spans, strides), constant_values=-1)
+        every = tuple(slice(None, None, step) for step in (*strides, *dilations))
+        return sliding_window_view(padded, tuple(spans))[every].reshape(-1, math.prod(kernel))
 
     def _pads(self, sizes: tuple[int, ...], spans: list[int], strides: list[int]) -> list[tuple[int, int]]:
         mode = attribute(self.node, "auto_pad", "NOTSET")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from quantize.calibration.windows import Windows
 from quantize.runtime.ranks import Ranks
 from rewrites.values import Array
 
@@ -11,42 +12,53 @@ from rewrites.values import Array
 _DAMPING, DAMPING_PER_SHORTAGE = 0.003, 1.5
 # A channel whose spread is further off than this factor is mostly noise, which no gain can mend.
 _MOST_GAIN = 1.25
-# A gain compares the same rows in two models, so a few of each large batch settle it.
-_ROWS_FOR_GAINS = 256
 
 
 class Moments:
-    """Sums over rows of a layer's inputs, and of the output error that the rounding of those inputs causes."""
+    """Sums over rows of a layer's inputs, and of the output error that the rounding of those inputs causes.
 
-    def __init__(self, weights: Array, runs: list[slice], refits: bool, rescales: bool) -> None:
-        self.weights, self.runs, self.count = weights, runs, 0
+    Covariances are kept within `runs` of the inputs, which are equally long but for the last.
+    """
+
+    def __init__(
+        self, weights: Array, runs: list[slice], refits: bool, rescales: bool, threads: int = 0
+    ) -> None:
+        self.weights, self.runs, self.count, self._threads = weights, runs, 0, threads
         groups, outputs, inputs = weights.shape
         self._inputs, self._exact_inputs = np.zeros((groups, inputs)), np.zeros((groups, inputs))
-        self._products = [np.zeros((groups, *[len(range(inputs)[run])] * 2), np.float32) for run in runs]
+        lengths = [len(range(inputs)[run]) for run in runs]
+        # Only the lower triangles count.
+        self._all_products = np.zeros((groups, len(runs), *[max(lengths, default=0)] * 2), np.float32)
+        self._products = [self._all_products[:, run, :size, :size] for run, size in enumerate(lengths)]
         self._cross = np.zeros((groups, inputs, outputs), np.float32) if refits else None
         # The sums of each output to the powers 0, 1 and 2, for the exact and the rounded inputs. A refit needs none.
         self._powers = np.zeros((3, 2, groups, outputs)) if runs and rescales and not refits else None
         self._origin: Array | None = None
 
-    def add(self, exact: Array, rounded: Array) -> None:
-        """Accumulate the float and the quantized model's inputs, both of shape [groups, rows, inputs]."""
-        self.count += rounded.shape[1]
-        self._inputs += rounded.sum(axis=1, dtype=np.float64)
-        self._exact_inputs += exact.sum(axis=1, dtype=np.float64)
-        # Centring on the first batch's mean keeps the products precise when the mean is large.
-        self._origin = rounded.mean(axis=1) if self._origin is None else self._origin
-        centred = rounded - self._origin[:, None]
-        for run, products in zip(self.runs, self._products, strict=True):
-            products += centred[..., run].mT @ centred[..., run]
+    def add(self, exact: Windows, rounded: Windows, stride_for_gains: int = 1) -> None:
+        """Accumulate the same rows of the float and the quantized model."""
+        (groups, outputs, inputs), taps = self.weights.shape, rounded.places.shape[1]
+        self.count += len(rounded)
+        if self._origin is None:
+            # Centring on the first batch's mean keeps the products precise when the mean is large.
+            self._origin = (
+                rounded.pixels[rounded.places[:, taps // 2]].mean(axis=0).repeat(taps).reshape(groups, -1)
+            )
+        for windows, sums, products in (
+            (rounded, self._inputs, self._all_products),
+            (exact, self._exact_inputs, self._all_products[:, :0]),
+        ):
+            windows.add_moments(self._origin.ravel()[::taps], sums, products, self._threads)
+            sums += len(windows) * self._origin.astype(np.float64)
         if self._cross is not None:
-            errors, (_, outputs, inputs) = exact - rounded, self.weights.shape
+            rows = rounded.rows(groups)
+            centred, errors = rows - self._origin[:, None], exact.rows(groups) - rows
             if centred.shape[1] * (2 * outputs - inputs) > inputs * outputs:
                 self._cross += (centred.mT @ errors) @ self.weights.mT
             else:
                 self._cross += centred.mT @ (errors @ self.weights.mT)
         if self._powers is not None:
-            stride = max(rounded.shape[1] // _ROWS_FOR_GAINS, 1)
-            y = np.stack([inputs[:, ::stride] @ self.weights.mT for inputs in (exact, rounded)])
+            y = np.stack([x.every(stride_for_gains).rows(groups) @ self.weights.mT for x in (exact, rounded)])
             self._powers[0] += y.shape[2]
             self._powers[1] += y.sum(axis=2, dtype=np.float64)
             self._powers[2] += np.einsum("xgro,xgro->xgo", y, y, dtype=np.float64)
@@ -73,8 +85,9 @@ class Moments:
         self._origin = origin
         if self._powers is not None:
             self._powers = np.sum(ranks.gather(self._powers), 0)
-        for products in self._products if self._cross is None else (*self._products, self._cross):
-            ranks.add_up(products)
+        for sums in (self._all_products, self._cross):
+            if sums is not None and sums.size:
+                ranks.add_up(sums)
 
     @property
     def mean_input(self) -> Array:
@@ -88,6 +101,7 @@ class Moments:
         """Yield a damped covariance for each run. Unless `centred`, it includes the mean, which no bias absorbs."""
         mean, offset = self.mean_input, self.mean_input - self._origin
         for run, products in zip(self.runs, self._products, strict=True):
+            products = np.where(np.tri(products.shape[1], dtype=bool), products, products.mT)
             covariance = products / self.count - _outer(offset[:, run], offset[:, run])
             if not centred:
                 covariance += _outer(mean[:, run], mean[:, run])

@@ -1,9 +1,11 @@
 """Statistics of the float model's activations, in memory that does not grow with the samples."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -22,6 +24,25 @@ Partners = Mapping[Quantizer, ir.Value]
 
 BINS = 2048
 _GUMBEL_SCALE_PER_DEVIATION = math.sqrt(6) / math.pi
+
+
+class Figures(NamedTuple):
+    """One batch's extremes and mean square, for a tensor or for each of its channels."""
+
+    low: Array
+    high: Array
+    power: Array
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The figures of each batch of these samples, which need not run again."""
+
+    indices: frozenset[int] = frozenset()
+    batches: Sequence[Mapping[Quantizer, Figures]] = ()
+
+
+NO_SURVEY = Survey()
 
 
 class RangeObserver:
@@ -91,44 +112,62 @@ def _probe(
     return probe, op, list(tensors.values())
 
 
-def observe_ranges(
-    model: ir.Model,
-    axes: Mapping[Quantizer, int | None],
-    source: Source,
-    partners: Partners = MappingProxyType({}),
-    include_zero: bool = True,
-) -> dict[Quantizer, RangeObserver]:
-    """Observe each quantizer's input in the float model: per tensor, or per channel along the given axis."""
-    if not axes:
-        return {}
-    probe, op, tensors = _probe(model, list(axes), partners)
-    figures = [figure for pair in zip(tensors, axes.values(), strict=True) for figure in _figures(op, *pair)]
-    observers = {quantizer: RangeObserver() for quantizer in axes}
-    for results in source.measure(probe, figures, "Measuring ranges"):
-        for index, (quantizer, observer) in enumerate(observers.items()):
-            least, greatest, energy, size = results[4 * index : 4 * index + 4]
-            low, high = np.minimum(least, 0), np.maximum(greatest, 0)
-            # ReduceMin may skip a NaN; a sum never does.
-            if np.isnan(energy).any() or np.isinf(low).any() or np.isinf(high).any():
-                raise QuantizeError(
-                    f"the float model computes NaN or infinity in '{quantizer.x.name}' on this data; check its scaling"
-                )
-            if not include_zero and size:
-                low, high = least, greatest
-            observer.update(low, high, energy.astype(np.float64) * energy.size / max(int(size), 1))
-    return observers
+class RangeProbe:
+    """Measures each quantizer's input in the float model: per tensor, or per channel along the given axis."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        axes: Mapping[Quantizer, int | None],
+        source: Source,
+        partners: Partners = MappingProxyType({}),
+    ) -> None:
+        probe, op, tensors = _probe(model, list(axes), partners)
+        figures = {q: _figures(op, x, axes[q]) for q, x in zip(axes, tensors, strict=True)}
+        self._names = {q: list(map(name_of, values)) for q, values in figures.items()}
+        self._program = source.open_probe(probe, [value for values in figures.values() for value in values])
+
+    def batches(self, source: Source, include_zero: bool = True) -> Iterator[dict[Quantizer, Figures]]:
+        for results in source.measure(self._program, "Measuring ranges"):
+            yield {
+                quantizer: _checked(quantizer, include_zero, *(results[name] for name in names))
+                for quantizer, names in self._names.items()
+            }
+
+
+def _checked(
+    quantizer: Quantizer, include_zero: bool, least: Array, greatest: Array, energy: Array, size: Array
+) -> Figures:
+    low, high = np.minimum(least, 0), np.maximum(greatest, 0)
+    # ReduceMin may skip a NaN; a sum never does.
+    if np.isnan(energy).any() or np.isinf(low).any() or np.isinf(high).any():
+        raise QuantizeError(
+            f"the float model computes NaN or infinity in '{quantizer.x.name}' on this data; check its scaling"
+        )
+    if not include_zero and size:
+        low, high = least, greatest
+    return Figures(low, high, energy.astype(np.float64) * energy.size / max(int(size), 1))
+
+
+def observers_of(batches: Iterable[Mapping[Quantizer, Figures]]) -> dict[Quantizer, RangeObserver]:
+    observers: dict[Quantizer, RangeObserver] = defaultdict(RangeObserver)
+    for batch in batches:
+        for quantizer, figures in batch.items():
+            observers[quantizer].update(*figures)
+    return dict(observers)
 
 
 def _figures(op: Builder, x: ir.Value, axis: int | None) -> list[ir.Value]:
-    def gather(reduction: str, elements: ir.Value) -> ir.Value:
-        rank = rank_of(x) or 0
-        if axis is None or rank < 2:
-            return Channels(x, axis).gather(op, reduction, elements)
-        # One node, which can also read a channels-last image.
-        return op.reduce(reduction, elements, [each for each in range(rank) if each != axis % rank])
-
-    energy = op.reduce("ReduceSumSquare", x) if axis is None else gather("ReduceSum", op.Mul(x, x))
-    return [gather("ReduceMin", x), gather("ReduceMax", x), energy, op.Size(x)]
+    channels, rank = Channels(x, axis), rank_of(x) or 0
+    if axis is not None and rank < 2:
+        pairs = ("ReduceMin", x), ("ReduceMax", x), ("ReduceSum", op.Mul(x, x))
+        return [*(channels.gather(op, *pair) for pair in pairs), op.Size(x)]
+    # One node each, which can also read a channels-last image.
+    others = None if axis is None else [each for each in range(rank) if each != axis % rank]
+    return [
+        *(op.reduce(kind, x, others) for kind in ("ReduceMin", "ReduceMax", "ReduceSumSquare")),
+        op.Size(x),
+    ]
 
 
 def count_histograms(
@@ -147,7 +186,7 @@ def count_histograms(
         for x, (low, high) in zip(tensors, spans, strict=True)
     ]
     counts = np.zeros((len(spans), BINS), np.int64)
-    for results in source.share().measure(probe, figures, "Counting values"):
-        counts += results
+    for results in source.share().measure(source.open_probe(probe, figures), "Counting values"):
+        counts += [results[name_of(figure)] for figure in figures]
     source.ranks.add_up(counts)
     return {q: Histogram(row, *span) for q, row, span in zip(observers, counts, spans, strict=True)}

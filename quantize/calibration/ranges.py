@@ -1,16 +1,23 @@
 """Gives quantizers their ranges, by the calibrator that the user chose."""
 
+import itertools
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 
 from quantize.calibration import search
 from quantize.calibration.block_scales import best_scales, range_of
 from quantize.calibration.observers import (
+    NO_SURVEY,
     Extremes,
     Histogram,
+    Partners,
     RangeObserver,
+    RangeProbe,
+    Survey,
     count_histograms,
-    observe_ranges,
+    observers_of,
 )
 from quantize.calibration.options import FINE_GRID_BITS, Calibrator
 from quantize.calibration.source import Source
@@ -18,7 +25,6 @@ from quantize.graph.dataflow import clamp_bounds, neighbours_of
 from quantize.graph.masks import MASK_DEPTH, masked_values
 from quantize.graph.quantizer import Quantizer
 from quantize.graph.weight_ranges import by_channel, full_range, quantized_weights
-from quantize.operators.channels import Channels
 from quantize.operators.grid import NUMPY
 from quantize.targets.options import DEFAULT_BITS
 from quantize.targets.registry import target_of
@@ -76,14 +82,22 @@ def _trimmed(quantizer: Quantizer, observer: RangeObserver, histogram: Histogram
     return np.minimum(low, usual_low), np.maximum(high, usual_high)
 
 
+def partners_of(quantizers: list[Quantizer], calibrator: Calibrator) -> Partners:
+    return {q: y for q in quantizers if calibrator == "auto" and (y := _partner_in_rectified_sum(q))}
+
+
 def set_activation_ranges(
-    model: ir.Model, quantizers: list[Quantizer], calibrator: Calibrator, source: Source
+    model: ir.Model,
+    quantizers: list[Quantizer],
+    calibrator: Calibrator,
+    source: Source,
+    survey: Survey = NO_SURVEY,
 ) -> list[Quantizer]:
     """Set the ranges, and return the quantizers whose range observing would not reproduce."""
-    partners = {q: y for q in quantizers if calibrator == "auto" and (y := _partner_in_rectified_sum(q))}
-    observers = observe_ranges(
-        model, {q: Channels.of(q.node, q.x).axis for q in quantizers}, source, partners
-    )
+    partners, axes = partners_of(quantizers, calibrator), {q: q.axis for q in quantizers}
+    rest = replace(source, indices=[index for index in source.indices if index not in survey.indices])
+    more = RangeProbe(model, axes, rest, partners).batches(rest) if quantizers and rest.indices else ()
+    observers = observers_of(itertools.chain(survey.batches, more))
     searched = [q for q in quantizers if _method_for(q, calibrator) in _SEARCHES and q.axis is None]
     maps = [q for q in quantizers if _method_for(q, calibrator) == "auto" and _is_feature_map(q)]
     histograms = count_histograms(model, {q: observers[q] for q in (*searched, *maps)}, source, partners)

@@ -13,6 +13,7 @@ from quantize.runtime.backend import Backend
 from quantize.runtime.progress import Progress
 from quantize.runtime.ranks import ALONE, Ranks
 from rewrites.editing import keep_outputs
+from rewrites.program import Program
 from rewrites.topology import nodes_behind
 from rewrites.values import Array
 
@@ -76,16 +77,16 @@ class Source:
             total -= done
             self.progress.advance(done)
 
-    def measure(self, probe: ir.Model, figures: list[ir.Value], description: str) -> Iterator[list[Array]]:
-        """Yield the values of `figures`, small tensors of `probe`, for each batch. `probe` is modified in place.
-
-        The ranks take turns to compute the batches, and every rank gets all results in batch order.
-        """
+    def open_probe(self, probe: ir.Model, figures: list[ir.Value]) -> Program:
+        """Open a program that gives `figures`, small tensors of `probe`. That is modified in place."""
         _interleave(probe.graph, figures)
-        program = self.backend.open(probe, in_order=True)
-        own = (program.run(batch.inputs) for batch in self.share().watched_batches(description))
+        return self.backend.open(probe, in_order=True)
+
+    def measure(self, probe: Program, description: str) -> Iterator[dict[str, Array]]:
+        """Yield each batch's figures. The ranks take turns to compute them, and all get them in batch order."""
+        own = (probe.run(batch.inputs) for batch in self.share().watched_batches(description))
         while turn := [results for results in self.ranks.gather(next(own, None)) if results is not None]:
-            yield from ([results[figure.name or ""] for figure in figures] for results in turn)
+            yield from turn
 
 
 def _interleave(graph: ir.Graph, figures: list[ir.Value]) -> None:

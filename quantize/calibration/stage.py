@@ -10,24 +10,24 @@ import onnx_ir as ir
 
 from quantize.calibration.correction import Method, changes_rounding, correct_layers
 from quantize.calibration.equalization import equalize
-from quantize.calibration.held_out import errors_on
 from quantize.calibration.language import Lessons, calibrate_language, is_for_language
 from quantize.calibration.layers import correctable_layers
 from quantize.calibration.mixed_precision import narrow_to_budget
+from quantize.calibration.observers import NO_SURVEY
 from quantize.calibration.options import FINE_GRID_BITS, CalibrateOptions, CalibrationReport, Standing
 from quantize.calibration.outliers import without_outliers
 from quantize.calibration.precision.chooser import PrecisionChooser
 from quantize.calibration.precision.editing import apply_choice, remove_quantizers
 from quantize.calibration.precision.structure import Choice, activation_quantizers, structure_of
 from quantize.calibration.precision.without_data import choice_without_data
-from quantize.calibration.ranges import set_activation_ranges, set_weight_ranges
+from quantize.calibration.ranges import partners_of, set_activation_ranges, set_weight_ranges
 from quantize.calibration.sensitivity import SAMPLES_TO_PROBE
 from quantize.calibration.source import Source
 from quantize.graph.modes import freeze_ranges, has_training_only_parts
 from quantize.graph.quantizer import Quantizer, quantizers_in
 from quantize.graph.record import LEARNED_RANGES, Record, editing_record
-from quantize.metrics.fidelity import worst_excess
 from quantize.targets.registry import target_of
+from rewrites.collector import collector_slowed
 from rewrites.errors import QuantizeError
 from rewrites.values import Array, name_of
 
@@ -46,6 +46,7 @@ _FEW_BITS = 4
 Acceptance = Callable[[ir.Model], Standing]
 
 
+@collector_slowed()
 def calibrate_in_place(
     model: ir.Model,
     options: CalibrateOptions,
@@ -73,8 +74,10 @@ def calibrate_in_place(
         source = without_outliers(model, source)
     report = CalibrationReport(len(source.indices))
 
+    survey = NO_SURVEY
     if corrects:
-        report.equalized = equalize(model, set(activations), source.at_most(_SAMPLES_TO_CORRECT))
+        partners = partners_of(activations, options.calibrator)
+        report.equalized, survey = equalize(model, activations, partners, source.at_most(_SAMPLES_TO_CORRECT))
     if options.average_bits is not None:
         narrowed = narrow_to_budget(model, options.average_bits, source.at_most(SAMPLES_TO_PROBE))
         report.narrowed = [name_of(quantizer.x) for quantizer in narrowed]
@@ -83,7 +86,7 @@ def calibrate_in_place(
         for quantizer in weights:
             if quantizer.grid.signed and quantizer.grid.num_bits <= most_bits:
                 quantizer.set_grid(replace(quantizer.grid, narrow_range=False))
-    _stop_observing(graph, set_activation_ranges(model, activations, options.calibrator, source))
+    _stop_observing(graph, set_activation_ranges(model, activations, options.calibrator, source, survey))
     # Such a chip compiles no empty tensor, and a cache that was always empty would have no range once it fills.
     empty = [each for each in activations if not np.any(each.stored_range())]
     if empty and target_of(graph).conventions.lacks_floats:
@@ -94,7 +97,7 @@ def calibrate_in_place(
     if chooser is None or not chooser.has_options:
         report.compensated, uncorrected = _calibrate_weights(model, options, source, corrects)
         return report, uncorrected
-    best = _best_attempt(model, options, chooser, (source, held_out), accepts)
+    best = _best_attempt(model, options, chooser, source, accepts)
     model.graph, report.compensated = best.model.graph, best.compensated
     report.precision = best.choice.precisions(chooser.structure)
     wide = (
@@ -128,11 +131,10 @@ def _best_attempt(
     model: ir.Model,
     options: CalibrateOptions,
     chooser: PrecisionChooser,
-    sources: tuple[Source, Source],
+    source: Source,
     accepts: Acceptance | None,
 ) -> _Attempt:
     """Finish copies of the model with ever more precision, until one is good on the held-out samples."""
-    source, held_out = sources
     # Coarse weights make an error that no activation can mend, so only a gate is then a reason to try again.
     has_fine_weights = all(
         q.grid.num_bits >= FINE_GRID_BITS for q in quantizers_in(model.graph) if q.is_weight
@@ -148,7 +150,7 @@ def _best_attempt(
         can_improve = chooser.can_improve(choice) or options != thorough
         if best is None and not (can_improve and (has_fine_weights or accepts)):
             return attempt
-        excess = worst_excess(errors_on(attempt.model, held_out))
+        excess = chooser.error_of(attempt.model)
         logger.debug("budget %s: the error is %.2f times the tolerance", budget, excess)
         standing = Standing.SURELY_MET if accepts is None else accepts(attempt.model)
         if standing == Standing.SURELY_MET and (excess <= 1 or not has_fine_weights):

@@ -1,6 +1,6 @@
 """Runs a graph on all samples, one segment at a time, so that later layers can be modified in between.
 
-Only the tensors that a later segment reads are kept, on disk. Going through a whole model this way costs one
+Only the tensors that a later segment reads are kept. Going through a whole model this way costs one
 forward pass.
 """
 
@@ -12,24 +12,38 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 import onnx_ir as ir
 
+from quantize.calibration.activation_store import ActivationStore, StoredTensor
+from quantize.calibration.segments import Segment, SegmentRunner
 from quantize.calibration.source import Source
-from quantize.data.conversion import stored_type
+from quantize.runtime.cpu.channels_last import first_order
 from rewrites.errors import QuantizeError
 from rewrites.topology import nodes_behind, reads
-from rewrites.values import Array, name_of
+from rewrites.values import Array, input_of, is_op, name_of, rank_of
+
+# A sweep keeps this much in memory. That of a language model keeps nothing, as its weights may barely fit.
+_MEMORY_BYTES = 640 << 20
 
 
 class Sweep:
-    def __init__(self, model: ir.Model, source: Source, folder: Path, keeps_outputs: bool) -> None:
-        self._model, self._backend = model, source.backend
-        self._paths = (folder / f"{number}.npy" for number in itertools.count())
+    """With `channels_last`, the inputs of convolutions are stored as our kernels take them, and yielded as views."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        source: Source,
+        store: ActivationStore,
+        keeps_outputs: bool,
+        channels_last: bool,
+    ) -> None:
+        self._store = store
         self._position = {node: index for index, node in enumerate(model.graph)}
-        self._stored: dict[ir.Value, Path] = {}
-        # These files belong to the sweep that this one branched from.
-        self._borrowed: set[Path] = set()
+        self._stored: dict[ir.Value, StoredTensor] = {}
+        # These belong to the sweep that this one branched from.
+        self._borrowed: set[StoredTensor] = set()
+        self._image_ranks = _image_ranks(model.graph) if channels_last else {}
+        self._runner = SegmentRunner(model, source.backend, self._image_ranks)
         # This maps each value to its readers that have yet to run. None is the caller, who may ask at any time.
         self._awaited: dict[ir.Value | None, set[ir.Node | None]] = {}
         for node in model.graph:
@@ -42,34 +56,30 @@ class Sweep:
         tokens = source.samples.signature.tokens
         self._source, self._caches = source, {x for x in inputs if tokens and x.name in tokens.caches}
         inputs = [x for x in inputs if x not in self._caches]
-        self._batches = self._store(inputs, (batch.inputs for batch in source.batches()))
+        batches = ([batch.inputs[name_of(x)] for x in inputs] for batch in source.batches())
+        self._batches = self._keep(inputs, batches)
 
     def arrays(self, value: ir.Value) -> Iterator[Array]:
         """Yield the value for each batch. Call in graph order, and only for values that a node has yet to read."""
         if value not in self._stored:
             self._advance_to(value)
-        return self._read(value)
+        if (rank := self._image_ranks.get(value)) is None:
+            return self._read(value)
+        return (array.transpose(first_order(rank)) for array in self._read(value))
 
     def _read(self, value: ir.Value) -> Iterator[Array]:
         if value in self._caches:
-            batches = itertools.islice(self._source.batches(), self._batches)
-            yield from (batch.inputs[name_of(value)] for batch in batches)
-            return
-        with self._stored[value].open("rb") as file:
-            for _ in range(self._batches):
-                array = np.load(file)
-                yield array.view(stored_type(array.dtype))
+            arrays = (batch.inputs[name_of(value)] for batch in self._source.batches())
+            return itertools.islice(arrays, self._batches)
+        return itertools.islice(self._stored[value], self._batches)
 
-    def _store(self, values: list[ir.Value], batches: Iterable[dict[str, Array]]) -> int:
-        paths, count = {value: next(self._paths) for value in values}, 0
-        with contextlib.ExitStack() as stack:
-            files = {value: stack.enter_context(path.open("wb")) for value, path in paths.items()}
-            for count, arrays in enumerate(batches, 1):  # noqa: B007 - the last count is the result
-                for value, file in files.items():
-                    array = arrays[name_of(value)]
-                    value.dtype = value.dtype or ir.DataType.from_numpy(array.dtype)
-                    np.save(file, array)
-        self._stored |= paths
+    def _keep(self, values: list[ir.Value], batches: Iterable[Iterable[Array]]) -> int:
+        tensors, count = {value: self._store.new() for value in values}, 0
+        for count, arrays in enumerate(batches, 1):  # noqa: B007 - the last count is the result
+            for (value, tensor), array in zip(tensors.items(), arrays, strict=True):
+                value.dtype = value.dtype or ir.DataType.from_numpy(array.dtype)
+                self._store.append(tensor, array)
+        self._stored |= tensors
         return count
 
     def _advance_to(self, target: ir.Value) -> None:
@@ -81,20 +91,22 @@ class Sweep:
             for value in reads(node):
                 self._awaited[value].discard(node)
         made = [value for node in nodes if makes_tensors(node) for value in node.outputs]
-        outputs = [v for v in made if v not in self._stored and (v is target or self._awaited.get(v))]
-        program = self._backend.open(segment_model(self._model, nodes, inputs, outputs))
-        names, rows = (
-            list(map(name_of, inputs)),
-            zip(range(self._batches), *map(self._read, inputs), strict=True),
+        # So does a Constant, which the lowering must see.
+        wanted = (
+            v for v in made if v is target or (self._awaited.get(v) and not is_op(v.producer(), "Constant"))
         )
-        self._store(outputs, (program.run(dict(zip(names, row[1:], strict=True))) for row in rows))
+        outputs = [value for value in wanted if value not in self._stored]
+        batch_bytes = sum(self._stored[x].largest_bytes for x in inputs if x in self._stored)
+        run = self._runner.open(Segment(nodes, inputs, outputs), batch_bytes)
+        rows = zip(range(self._batches), *map(self._read, inputs), strict=True)
+        self._keep(outputs, (run(row[1:]) for row in rows))
         for value in inputs:
             if value in self._stored and not self._awaited[value]:
                 self._forget(value)
 
     def _forget(self, value: ir.Value) -> None:
-        if (path := self._stored.pop(value)) not in self._borrowed:
-            path.unlink()
+        if (tensor := self._stored.pop(value)) not in self._borrowed:
+            self._store.remove(tensor)
 
     @contextlib.contextmanager
     def branch(self, batches: int) -> Iterator[Self]:
@@ -111,30 +123,26 @@ class Sweep:
             other._forget(value)
 
 
+def _image_ranks(graph: ir.Graph) -> dict[ir.Value, int]:
+    """Return the rank of each computed tensor that a convolution reads."""
+    pairs = ((input_of(node, 0), rank_of(input_of(node, 1))) for node in graph if is_op(node, "Conv"))
+    return {x: rank for x, rank in pairs if rank and x.producer() is not None}
+
+
 def fed_inputs(model: ir.Model, source: Source) -> list[ir.Value]:
     return [
         x for x in model.graph.inputs if x.name in source.samples.signature.names or not x.is_initializer()
     ]
 
 
-def segment_model(
-    model: ir.Model, nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]
-) -> ir.Model:
-    """Return a copy of these nodes as a model, with the initializers that they read."""
-    operands = dict.fromkeys(value for node in nodes for value in reads(node) if value is not None)
-    weights = [value for value in operands if value.is_initializer() and value not in inputs]
-    imports = dict(model.opset_imports)
-    view = ir.GraphView(
-        inputs, outputs, nodes=nodes, initializers=weights, opset_imports=imports, name="segment"
-    )
-    return ir.Model(view.clone(), ir_version=model.ir_version)
-
-
 @contextlib.contextmanager
-def sweeping(model: ir.Model, source: Source, keeps_outputs: bool = False) -> Iterator[Sweep]:
+def sweeping(
+    model: ir.Model, source: Source, keeps_outputs: bool = False, channels_last: bool = False
+) -> Iterator[Sweep]:
+    memory = 0 if source.samples.signature.predicts_tokens else _MEMORY_BYTES
     try:
         with tempfile.TemporaryDirectory() as folder:
-            yield Sweep(model, source, Path(folder), keeps_outputs)
+            yield Sweep(model, source, ActivationStore(Path(folder), memory), keeps_outputs, channels_last)
     except OSError as error:
         raise QuantizeError(
             f"cannot keep activations in '{tempfile.gettempdir()}' ({error.strerror or error}); "

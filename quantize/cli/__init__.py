@@ -1,6 +1,8 @@
 """Internal: the `onnx-qat` command."""
 
+import atexit
 import contextlib
+import gc
 import io
 import logging
 import signal
@@ -28,6 +30,8 @@ class _Terminated(KeyboardInterrupt):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Python would else free a large graph node by node, seconds before the process ends anyway.
+    atexit.register(gc.freeze)
     launch = Launch()
     try:
         return _run(argv, launch)

@@ -14,7 +14,8 @@ from quantize.graph.quantizer import Quantizer, quantizers_in, thread_state, unt
 from quantize.graph.record import GLOBAL_VARIABLES, Record, editing_record, model_outputs
 from rewrites.builder import Builder
 from rewrites.collector import collector_paused
-from rewrites.editing import keep_outputs, prune, replace_value
+from rewrites.copying import copy_behind, followed
+from rewrites.editing import prune, replace_value
 from rewrites.values import array_of, assign, find_values, input_of, name_of
 
 STEP_VARIABLE = "fake_quantization_step"
@@ -77,13 +78,17 @@ def freeze_ranges(graph: ir.Graph, quantizers: Iterable[Quantizer]) -> None:
         prune(graph, keep=record.originals.values())
 
 
-def remove_rounding(op: Builder, keep: Container[Quantizer] = ()) -> None:
-    """Let a stateless graph read its biases unrounded, and bypass all quantizers but those to `keep`."""
-    for rounded in list(rounded_biases(op.graph)):
-        replace_value(op, rounded.rounded, rounded.bias)
-    for quantizer in list(quantizers_in(op.graph)):
-        if quantizer not in keep:
-            replace_value(op, quantizer.y, quantizer.x)
+def rounding_bypasses(graph: ir.Graph, keep: Container[Quantizer] = ()) -> dict[ir.Value, ir.Value]:
+    """Map each rounded bias, and the result of each quantizer but those to `keep`, to what was rounded."""
+    bypasses = {each.rounded: each.bias for each in rounded_biases(graph)}
+    return bypasses | {each.y: each.x for each in quantizers_in(graph) if each not in keep}
+
+
+def remove_rounding(op: Builder) -> None:
+    """Let a stateless graph read its biases unrounded, and bypass all its quantizers."""
+    bypasses = rounding_bypasses(op.graph)
+    for rounded in bypasses:
+        replace_value(op, rounded, followed(rounded, bypasses))
 
 
 @collector_paused()
@@ -92,19 +97,21 @@ def float_model(model: ir.Model, original: bool, outputs: list[str] | None = Non
 
     It has the model's outputs, or else one for each tensor named in `outputs`, in that order.
     """
-    copy = model.clone()
-    graph = copy.graph
-    op = Builder(graph, "float")
-    if outputs is not None:
-        state = set(graph.outputs).difference(model_outputs(graph))
-        probes = [op.output("probe", value) for value in find_values(graph, outputs)]
-        graph.outputs.clear()
-        graph.outputs.extend((*probes, *state))
-    leave_training(graph)
-    remove_rounding(op)
-    if original:
-        for name, kept in Record.of(graph).originals.items():
-            assign(graph.initializers[name], array_of(graph.initializers[kept]))
-    keep_outputs(graph, list(graph.outputs))
-    graph.sort()
+    graph, record = model.graph, Record.of(model.graph)
+    bypasses = rounding_bypasses(graph)
+    bypasses |= {node.outputs[0]: input_of(node, 2) for node in graph if _MARK in node.metadata_props}
+    if outputs is None:
+        copy = copy_behind(model, model_outputs(graph), bypasses)
+    else:
+        copy = copy_behind(model, [followed(x, bypasses) for x in find_values(graph, outputs)], bypasses)
+        op, values = Builder(copy.graph, "float"), list(copy.graph.outputs)
+        copy.graph.outputs.clear()
+        for value in values:
+            op.output("probe", value)
+    for name, kept in record.originals.items() if original else ():
+        if name in copy.graph.initializers:
+            assign(copy.graph.initializers[name], array_of(graph.initializers[kept]))
+    record.updates.clear()
+    record.forget_missing(copy.graph)
+    record.store(copy.graph)
     return copy

@@ -22,6 +22,7 @@ from quantize.pipeline.verification import Verification
 from quantize.targets.options import ExportOptions
 from quantize.targets.registry import target_of
 from quantize.targets.releases import oldest_release
+from rewrites.collector import collector_slowed
 from rewrites.errors import QuantizeError, one_line
 from rewrites.mapped import release_pages
 from rewrites.program import RunError
@@ -33,6 +34,8 @@ Approval = Callable[[Path, Comparison, ort.InferenceSession], object]
 
 # A default session holds a float model twice, as a calibrated graph does. That may be more than fits.
 _MOST_BYTES_TO_TIME = 12 << 30
+# Collecting the garbage of so many nodes takes seconds, and is worth it only for weights of so many bytes.
+_MANY_NODES, _MANY_BYTES = 5000, 32 << 20
 
 
 class InvalidModelError(QuantizeError):
@@ -72,6 +75,7 @@ def write_checked(model: ir.Model, file: ModelFile, inspect: Callable[[Path], No
     return sizes[0]
 
 
+@collector_slowed()
 def export_checked(
     graph: ir.Model,
     options: ExportOptions,
@@ -134,9 +138,11 @@ def _run_checker(path: Path) -> None:
 
 def _free_float_weights(graph: ir.Model, exported: ir.Model) -> None:
     """Free the graph's float weights, since the comparison is about to load them again."""
+    pays = len(exported.graph) < _MANY_NODES or weight_bytes(graph) > _MANY_BYTES
     if exported.graph is not graph.graph:
         for value in graph.graph.initializers.values():
             value.const_value = None
     # The weights sit in reference cycles.
-    gc.collect()
+    if pays:
+        gc.collect()
     release_pages()

@@ -11,8 +11,9 @@ import onnx_ir as ir
 
 from quantize.calibration.correction import Method, corrections_of, rows_wanted
 from quantize.calibration.layers import CorrectableLayer, correctable_layers
+from quantize.calibration.segments import Segment
 from quantize.calibration.source import Source
-from quantize.calibration.sweep import Sweep, segment_model
+from quantize.calibration.sweep import Sweep
 from quantize.data import Batch
 from quantize.graph.roles import Roles, positions_in
 from quantize.optim.fit import Fit
@@ -176,7 +177,7 @@ class Learner:
         if not examples:
             progress.advance(steps)
             return {}
-        hard = segment_model(self._quantized, block.nodes, block.inputs, block.outputs)
+        hard = Segment(block.nodes, block.inputs, block.outputs).copy_from(self._quantized)
         soft, objective = hard.clone(), BlockObjective(hard)
         units = {name: unit for name, unit in self._units.items() if name in own}
         rates = soften(soft, self._scalable & own, units, steps)

@@ -27,4 +27,4 @@ constexpr Loops kTable = {
     adam,
     scale_and_shift,
     {kLanes, kPanelVectors * kLanes, prefetch_range, multiply, transpose, pack_rows, transform, sum_products,
-     max_pool, max_pool_gradient, sum_rows, gelu, gelu_gradient, softmax_gradient, layer_norm_gradient}};
+     max_pool, max_pool_gradient, reduce_rows, gelu, gelu_gradient, softmax_gradient, layer_norm_gradient}};

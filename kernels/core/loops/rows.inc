@@ -40,18 +40,39 @@ ONNX_QAT_FLAT void scale_and_shift(const Run& run, const float* x, const float* 
   });
 }
 
-ONNX_QAT_FLAT void sum_rows(const float* x, size_t rows, size_t stride, size_t columns, float* sums) {
-  for_each_vector(columns, [=](size_t i, size_t n) { store(sums + i, n, splat(0.0f)); });
+template <class Term, class Join>
+void fold_rows(const float* x, size_t rows, size_t stride, size_t columns, float* y, float start, Term term,
+               Join join) {
+  for_each_vector(columns, [=](size_t i, size_t n) { store(y + i, n, splat(start)); });
   size_t row = 0;
   for (; row + 4 <= rows; row += 4, x += 4 * stride) {
     for_each_vector(columns, [=](size_t i, size_t n) {
-      const auto at = [=](size_t r) { return load(x + r * stride + i, n); };
-      store(sums + i, n, load(sums + i, n) + ((at(0) + at(1)) + (at(2) + at(3))));
+      const auto at = [=](size_t r) { return term(load(x + r * stride + i, n)); };
+      store(y + i, n, join(load(y + i, n), join(join(at(0), at(1)), join(at(2), at(3)))));
     });
   }
   for (; row < rows; ++row, x += stride) {
     for_each_vector(columns,
-                    [=](size_t i, size_t n) { store(sums + i, n, load(sums + i, n) + load(x + i, n)); });
+                    [=](size_t i, size_t n) { store(y + i, n, join(load(y + i, n), term(load(x + i, n)))); });
+  }
+}
+
+ONNX_QAT_FLAT void reduce_rows(Reduction kind, const float* x, size_t rows, size_t stride, size_t columns,
+                               float* y) {
+  const auto fold = [=](float start, auto term, auto join) {
+    fold_rows(x, rows, stride, columns, y, start, term, join);
+  };
+  const auto same = [](Vec v) { return v; };
+  const auto add = [](Vec a, Vec b) { return a + b; };
+  switch (kind) {
+    case Reduction::kSum:
+      return fold(0.0f, same, add);
+    case Reduction::kSumSquare:
+      return fold(0.0f, [](Vec v) { return v * v; }, add);
+    case Reduction::kMin:
+      return fold(kInfinity, same, [](Vec a, Vec b) { return at_most(a, b) - unless(b == b, b); });
+    case Reduction::kMax:
+      return fold(-kInfinity, same, [](Vec a, Vec b) { return at_least(a, b) - unless(b == b, b); });
   }
 }
 

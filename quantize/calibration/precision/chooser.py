@@ -21,11 +21,13 @@ from quantize.graph.modes import float_model
 from quantize.graph.quantizer import Quantizer
 from quantize.graph.roles import Roles
 from quantize.metrics.fidelity import worst_excess
+from quantize.metrics.simulation import FloatOutputs
 from quantize.operators.grid import NUMPY, WIDE_BITS
 from quantize.targets.registry import target_of
 from quantize.targets.target import Target
 from rewrites.builder import Builder
-from rewrites.values import Array, attribute, input_of, is_op, name_of, rank_of, values_by_name
+from rewrites.editing import keep_outputs
+from rewrites.values import Array, attribute, input_of, is_op, name_of, rank_of
 
 _SAMPLES_TO_PROBE, _SAMPLES_TO_RESCALE = 16, 128
 
@@ -49,7 +51,7 @@ class PrecisionChooser:
 
     def __init__(self, model: ir.Model, source: Source, held_out: Source) -> None:
         self._model, self._source, self._held_out = model, source, held_out
-        self._target = target_of(model.graph)
+        self._target, self._float_outputs = target_of(model.graph), FloatOutputs()
         self.structure = structure_of(model.graph, self._target)
         self._quantizers = activation_quantizers(model.graph)
         junctions = self.structure.junctions
@@ -108,6 +110,10 @@ class PrecisionChooser:
             self.structure, self._costs, errors, self._pinned_layers, self._pinned_junctions
         ).solve(budget)
 
+    def error_of(self, finished: ir.Model) -> float:
+        """Return the error of a calibrated copy of the model on the held-out samples, in tolerances."""
+        return worst_excess(errors_on(finished, self._held_out, exact=self._float_outputs))
+
     def _wide(self, budget: float) -> frozenset[str]:
         shapes = self._shapes[0]
         elements = {name: math.prod(shapes[name_of(self._quantizers[name].x)]) for name in self._widenable}
@@ -121,7 +127,7 @@ class PrecisionChooser:
 
     @cached_property
     def _planned_error(self) -> float:
-        return worst_excess(errors_on(self._model, self._held_out, only_activations=True))
+        return worst_excess(errors_on(self._model, self._held_out, True, self._float_outputs))
 
     @cached_property
     def _costs(self) -> Costs:
@@ -132,14 +138,11 @@ class PrecisionChooser:
     def _shapes(self) -> tuple[Shapes, int]:
         """The shapes for one sample, and how many rows a batch then has."""
         names = tensors_to_size(self._model.graph, self.structure)
-        probe = self._model.clone()
-        op, values = Builder(probe.graph, "shape"), values_by_name(probe.graph)
-        probe.graph.outputs.extend(added := [op.Shape(values[name]) for name in names])
-        shapes = list(map(name_of, added))
+        probe = float_model(self._model, original=False, outputs=names)
+        op = Builder(probe.graph, "shape")
+        keep_outputs(probe.graph, [op.Shape(value) for value in probe.graph.outputs])
         batch = next(self._source.samples.batches(self._source.indices[:1], 1))
-        results = self._source.backend.open(float_model(probe, original=False, outputs=shapes)).run(
-            batch.inputs
-        )
+        results = self._source.backend.open(probe).run(batch.inputs)
         sizes = (tuple(shape.tolist()) for shape in results.values())
         return dict(zip(names, sizes, strict=True)), len(batch.places)
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from quantize.calibration.equalization import EXPONENTS, FEWEST_SAMPLES, apply_factors, best_factors
 from quantize.calibration.layers import CorrectableLayer, correctable_layers
-from quantize.calibration.observers import RangeObserver, observe_ranges
+from quantize.calibration.observers import RangeObserver, RangeProbe, observers_of
 from quantize.calibration.options import FINE_GRID_BITS
 from quantize.calibration.precision.flat_tails import flat_tails
 from quantize.calibration.precision.structure import Structure, activation_quantizers
@@ -63,8 +63,10 @@ def find_rescalings(model: ir.Model, structure: Structure, source: Source) -> di
                 found = [convolutions[layer] for layer in at_edge]
                 if _can_rescale(quantizers[name], found):
                     candidates[name] = found
-    axes = dict.fromkeys((quantizers[name] for name in candidates), 1)
-    halves = [observe_ranges(model, axes, half, include_zero=False) for half in source.halves()]
+    if not candidates:
+        return {}
+    probe = RangeProbe(model, dict.fromkeys((quantizers[name] for name in candidates), 1), source)
+    halves = [observers_of(probe.batches(half, include_zero=False)) for half in source.halves()]
     rescalings = {}
     for name, layers in candidates.items():
         quantizer = quantizers[name]

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from quantize.runtime.cpu.channels_last import (
+    RANKS,
     Rules,
     copy_node,
     first_order,
@@ -80,10 +81,15 @@ def layout_independent(op: Builder, node: ir.Node) -> Results:
 
 
 def transpose(op: Builder, node: ir.Node) -> Results:
-    nhwc, rank = nhwc_of(node.inputs[0]), nhwc_rank(node.inputs[0])
-    if nhwc is None or rank is None or list(attribute(node, "perm", ())) != last_order(rank):
+    x, order = input_of(node, 0), list(attribute(node, "perm", ()))
+    if len(order) not in RANKS:
         return None
-    return [nhwc]
+    if (nhwc := nhwc_of(x)) is not None:
+        return [nhwc] if order == last_order(len(order)) else None
+    # An image that is fed with its channels last can stay so.
+    if x.is_graph_input() and order == first_order(len(order)):
+        return [to_first(op, op.Identity(x), node.outputs[0], len(order))]
+    return None
 
 
 def global_average_pool(op: Builder, node: ir.Node) -> Results:
@@ -95,7 +101,7 @@ def global_average_pool(op: Builder, node: ir.Node) -> Results:
 
 
 def reduction(op: Builder, node: ir.Node) -> Results:
-    """Sums over all axes but the last, such as the gradient of a bias, get a kernel in either layout."""
+    """Reductions over all axes but the last, such as the gradient of a bias, get a kernel in either layout."""
     x, keeps = input_of(node, 0), attribute(node, "keepdims", 1)
     nhwc, rank, given = nhwc_of(x), rank_of(x), constant_of(optional_input(node, 1))
     axes = attribute(node, "axes") if given is None else given.tolist()
@@ -104,9 +110,8 @@ def reduction(op: Builder, node: ir.Node) -> Results:
     if not rank or not axes:
         return None
     axes = sorted(axis % rank if nhwc is None else first_order(rank)[axis] for axis in axes)
-    is_sum = node.op_type in ("ReduceSum", "ReduceMean") and x.dtype == ir.DataType.FLOAT
-    if is_sum and axes == list(range(rank - 1)):
-        y = native(op, "SumRows", nhwc or x, mean=node.op_type == "ReduceMean")
+    if x.dtype == ir.DataType.FLOAT and axes == list(range(rank - 1)):
+        y = native(op, "ReduceRows", nhwc or x, reduction=node.op_type.removeprefix("Reduce"))
         y = op.Unsqueeze(y, axes) if keeps else y
     # Without the other spatial axes, those that remain are in the same order in both layouts.
     elif nhwc is not None and (keeps or rank - 1 in axes or set(axes) >= set(range(1, rank - 1))):

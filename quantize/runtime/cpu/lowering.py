@@ -18,9 +18,9 @@ PRIVATE_OPS = frozenset(
     {
         *map(activated, (*VARIABLE_QUANTIZERS, QUANTIZER_GRAD)),
         *("ChannelsLastConv", "ChannelsLastConvGradInput", "ChannelsLastConvGradWeight"),
-        *("ChannelsLastMaxPool", "ChannelsLastMaxPoolGrad", "ScaleAndShift", "SumRows"),
+        *("ChannelsLastMaxPool", "ChannelsLastMaxPoolGrad", "ScaleAndShift", "ReduceRows"),
         *("AdamUpdate", "ExactGelu", "ExactGeluGrad", "LayerNormGrad", "SoftmaxGrad"),
-        *("After", "GatherGrad", "Histogram"),
+        *("After", "GatherGrad", "Histogram", "AddWindowMoments"),
     }
 )
 
@@ -34,8 +34,8 @@ _RULES: Rules = {
     (DOMAIN, "After"): layout_independent,
     (DOMAIN, "Histogram"): layout_independent,
 }
-# Without one of these, no rule applies.
-_STARTING_POINTS = {"Conv", "ConvGradInput", "ConvGradWeight", "Relu", "Clip", "ReduceSum"}
+# Without one of these, the rules gain less time than they take.
+_STARTING_POINTS = {"Conv", "ConvGradInput", "ConvGradWeight", "ReduceSum", "ReduceSumSquare", QUANTIZER_GRAD}
 # The rules pass axes as inputs.
 _OLDEST_OPSET = 13
 

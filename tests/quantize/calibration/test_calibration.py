@@ -6,6 +6,7 @@ from quantize import Session
 from quantize.calibration.gptq import Compensator
 from quantize.calibration.held_out import held_out_count, hold_out
 from quantize.calibration.layers import correctable_layers
+from quantize.calibration.windows import sampled_windows
 from quantize.graph.modes import float_model
 from tests.support import (
     as_proto,
@@ -170,9 +171,10 @@ def test_a_convolution_is_its_windows_times_its_matrices(weight, x, attributes):
     (layer,) = correctable_layers(quantize.create_training_graph(model).graph)
     wanted = np.moveaxis(run_plain(model, {"x": normal(1, *x)})[0], 1, -1)
     matrices = layer.matrices()
-    rows = layer.windows(normal(1, *x)).reshape(-1, len(matrices), *matrices.shape[2:])
+    ((windows, _, _),) = sampled_windows(layer, [(normal(1, *x), normal(1, *x), None)], 10_000, None)
+    rows = windows.rows(len(matrices)).reshape(len(matrices), -1, *matrices.shape[2:])
     np.testing.assert_allclose(
-        np.einsum("ngck,gock->ngo", rows, matrices).reshape(wanted.shape), wanted, atol=1e-5
+        np.einsum("gnck,gock->ngo", rows, matrices).reshape(wanted.shape), wanted, atol=1e-5
     )
 
 

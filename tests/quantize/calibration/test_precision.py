@@ -8,6 +8,7 @@ import pytest
 import quantize
 from quantize.calibration.moments import Moments
 from quantize.calibration.precision.solver import _best_closure
+from quantize.calibration.windows import Windows
 from quantize.graph.modes import float_model
 from tests.quantize.calibration.networks import FUNCTIONS, pictures, tokens, uneven_stem, uneven_tokens
 from tests.support import as_proto, count_kernels, initializers, normal, parse, run_plain, sqnr_db
@@ -153,7 +154,7 @@ def test_the_gains_restore_the_spread_of_each_channel(centred):
     faded = exact.clip(0.5, 3.5)
     moments = Moments(weights, [slice(0, 6)], refits=False, rescales=True)
     for part in (slice(200), slice(200, None)):
-        moments.add(exact[:, part], faded[:, part])
+        moments.add(*(Windows(x[0], np.arange(500)[part, None]) for x in (exact, faded)))
     wanted, got = exact[0] @ weights[0].T, faded[0] @ (weights * moments.gains(centred))[0].T
     spread = np.std if centred else np.linalg.norm
     np.testing.assert_allclose(spread(got, axis=0), spread(wanted, axis=0), rtol=1e-4)

@@ -45,7 +45,7 @@ def test_max_pooling_gives_the_gradient_to_the_first_of_equals(attributes, instr
 )
 def test_arithmetic_per_channel(body, inputs, instruction_set):
     layer = after_convolution(body, inputs)
-    assert layer.operators["ScaleAndShift"] and layer.operators["SumRows"]
+    assert layer.operators["ScaleAndShift"] and layer.operators["ReduceRows"]
     layer.check()
 
 

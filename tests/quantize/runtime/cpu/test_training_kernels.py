@@ -2,14 +2,17 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from quantize import Session
+from quantize.graph.files import open_model
 from quantize.optim.optimizers import LearningRate, add_optimizer
 from quantize.optim.settings import FitSettings
 from quantize.runtime.backend import Backend
 from quantize.runtime.cpu.backend import CpuBackend
+from quantize.runtime.cpu.lowering import lowered
 from quantize.runtime.state import State
 from rewrites.builder import Builder
 from tests.quantize.runtime.cpu.differentiated import Differentiated, model_of
-from tests.support import count_ops, normal
+from tests.support import count_ops, normal, parse
 
 NUMBERS = {"root": 2**0.5, "inverse": 0.5**0.5, "one": 1.0, "half": 0.5}
 
@@ -67,8 +70,24 @@ def test_a_row_that_attention_masks_throughout_has_no_gradient(instruction_set):
 @pytest.mark.parametrize("shape", [(1, 1), (7, 5, 19), (3000, 33), (3, 9000)], ids=str)
 def test_the_gradient_of_a_bias(shape, instruction_set):
     layer = differentiated("y = Add (x, b)", {"x": normal(0, *shape), "b": normal(1, shape[-1])})
-    assert layer.operators["SumRows"] == 1
+    assert layer.operators["ReduceRows"] == 1
     layer.check()
+
+
+@pytest.mark.every_instruction_set
+@pytest.mark.parametrize(
+    ("kind", "reduce"), [("Min", np.min), ("Max", np.max), ("SumSquare", lambda x, axis: (x**2).sum(axis))]
+)
+def test_a_reduction_of_each_channel(kind, reduce, instruction_set):
+    model = parse(f"""g (float[N, T, 33] x) => (float[33] y, float total) {{
+        y = Reduce{kind} <axes = [0, 1], keepdims = 0> (x) total = ReduceSum <keepdims = 0> (x)
+    }}""")
+    assert count_ops(lowered(open_model(model)))["ReduceRows"] == 1
+    for x in (2 + normal(0, 1, 3, 33), normal(1, 3, 1001, 33) - 9):
+        x[0, 1, 5] = np.nan
+        np.testing.assert_allclose(
+            Session(model).run({"x": x})["y"], reduce(x.astype("f8"), (0, 1)), rtol=1e-5
+        )
 
 
 @pytest.mark.parametrize("indices", [3, [[0, -1, 3], [3, 699, 3]]], ids=str)
