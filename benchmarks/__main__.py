@@ -14,12 +14,12 @@ _MODELS = {
     "efficientnet": "EfficientNet-B0",
     "distilbert": "DistilBERT",
 }
-_PARTS = ("quantizers", "fashion", *_MODELS, "steadiness", "command")
+_PARTS = ("quantizers", "fashion", *_MODELS, "smollm2", "steadiness", "command", "chain")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description="onnx-qat against its peers")
-    for name in _MODELS:
+    for name in (*_MODELS, "smollm2"):
         parser.add_argument(f"--{name}", type=Path, metavar="FOLDER", help="what its recipe in models/ wrote")
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--threads", type=int, default=2)
@@ -43,11 +43,15 @@ def main() -> None:
     for key, work in works.items():
         if key in options.only:
             steps.against_pytorch(work, *pace, options.device)
+    if "smollm2" in options.only and options.smollm2:
+        steps.language_against_pytorch(options.smollm2, *pace, options.device)
     if "steadiness" in options.only:
         steps.steadiness(works["fashion"], *pace)
     if "command" in options.only:
         for work in (works[key] for key in _MODELS if key in works):
             command.against_quantize_static(work, options.rounds)
+    if "chain" in options.only:
+        command.deep_chain()
 
 
 if __name__ == "__main__":

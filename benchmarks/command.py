@@ -1,4 +1,4 @@
-"""The whole process of `onnx-qat quantize` against that of onnxruntime's `quantize_static`."""
+"""The whole process of `onnx-qat quantize` against that of onnxruntime's `quantize_static`, and on a deep graph."""
 
 import os
 import subprocess
@@ -8,12 +8,15 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from benchmarks.our_step import read_inputs
 from benchmarks.steps import Workload
 from benchmarks.turns import milliseconds, ratio, take_turns
+from rewrites.builder import Builder
 
 _SAMPLES = 128
+_LAYERS, _WIDTH = 2000, 16
 
 
 def _cpu_seconds(arguments: list[object]) -> float:
@@ -38,3 +41,25 @@ def against_quantize_static(work: Workload, rounds: int) -> None:
     for name, each in seconds.items():
         print(f"  {name:32}{milliseconds(each):>10}")
     print(f"  ours over theirs: {ratio(seconds['onnx-qat'], seconds['quantize_static'])}")
+
+
+def deep_chain() -> None:
+    """Its layers are so small that the time goes to handling the graph."""
+    rng, x = np.random.default_rng(0), ir.val("x", ir.DataType.FLOAT, ["N", _WIDTH])
+    op = Builder(ir.Graph([x], [], nodes=[], opset_imports={"": 17}, name="chain"))
+    for _ in range(_LAYERS):
+        weight = np.eye(_WIDTH) + 0.002 * rng.normal(size=(_WIDTH, _WIDTH))
+        bias = 0.002 * rng.normal(size=_WIDTH)
+        x = op.Relu(
+            op.Gemm(x, op.initializer("w", np.float32(weight)), op.initializer("b", np.float32(bias)))
+        )
+    op.graph.outputs.append(x)
+    with tempfile.TemporaryDirectory() as folder:
+        model, data, output = (Path(folder, name) for name in ("model.onnx", "x.npy", "quantized.onnx"))
+        ir.save(ir.Model(op.graph, ir_version=8), model)
+        np.save(data, np.float32(rng.normal(size=(64, _WIDTH))))
+        # The rounding errors of so many layers add up, which does not matter here.
+        seconds = _cpu_seconds(
+            ["quantize", "quantize", model, "--data", data, "-o", output, "--min-agreement", 0]
+        )
+    print(f"\nQuantizing a chain of {_LAYERS} layers of width {_WIDTH} takes {seconds:.0f} s of CPU time")

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 import quantize
+from benchmarks.language_step import LENGTH, SAMPLES
 from benchmarks.our_step import read_inputs
 from benchmarks.turns import TUNED_ALLOCATOR, Contestant, milliseconds, ratio, take_turns, timer
 from rewrites.values import Array
@@ -51,14 +52,33 @@ def against_pytorch(work: Workload, threads: int, rounds: int, device: str) -> N
             variant: Contestant("benchmarks.torch_step", [work.model, *common, variant], TUNED_ALLOCATOR)
             for variant in work.variants()
         }
-        seconds = take_turns({"ours": ours, **peers}, rounds)
-        print(f"\nQAT step, {work.name}, batch {work.batch_size}, on {device}")
-        print(f"  {'onnx-qat':32}{milliseconds(seconds['ours']):>10}{ours.megabytes:7.0f} MB")
-        for variant, peer in peers.items():
-            figures = f"{milliseconds(seconds[variant]):>10}{peer.megabytes:7.0f} MB"
-            print(f"  PyTorch, {variant:23}{figures}   our speed: {ratio(seconds[variant], seconds['ours'])}")
-        for each in (ours, *peers.values()):
-            each.close()
+        _compete(f"{work.name}, batch {work.batch_size}, on {device}", ours, peers, rounds)
+
+
+def language_against_pytorch(source: Path, threads: int, rounds: int, device: str) -> None:
+    """`source` holds SmolLM2-135M. The tokens are random, which changes no timing."""
+    with tempfile.TemporaryDirectory() as folder:
+        ids = np.random.default_rng(0).integers(0, 40_000, (40, LENGTH))
+        np.save(Path(folder, "ids.npy"), ids)
+        graph = quantize.calibrate(quantize.create_training_graph(source / "model.onnx"), ids[:4])
+        quantize.save(graph, Path(folder, "graph.onnx"))
+        del graph
+        ours = Contestant("benchmarks.language_step", ["ours", folder, threads, device], {})
+        peer = Contestant("benchmarks.language_step", ["torch", folder, threads, device], TUNED_ALLOCATOR)
+        _compete(
+            f"SmolLM2-135M, {SAMPLES} x {LENGTH} tokens, on {device}", ours, {"transformer": peer}, rounds
+        )
+
+
+def _compete(title: str, ours: Contestant, peers: Mapping[str, Contestant], rounds: int) -> None:
+    seconds = take_turns({"ours": ours, **peers}, rounds)
+    print(f"\nQAT step, {title}")
+    print(f"  {'onnx-qat':32}{milliseconds(seconds['ours']):>10}{ours.megabytes:7.0f} MB")
+    for variant, peer in peers.items():
+        figures = f"{milliseconds(seconds[variant]):>10}{peer.megabytes:7.0f} MB"
+        print(f"  PyTorch, {variant:23}{figures}   our speed: {ratio(seconds[variant], seconds['ours'])}")
+    for each in (ours, *peers.values()):
+        each.close()
 
 
 def steadiness(work: Workload, threads: int, rounds: int) -> None:

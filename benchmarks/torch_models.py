@@ -128,3 +128,23 @@ class DistilBert(nn.Module):
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         return self.model(input_ids=input_ids, attention_mask=attention_mask).logits
+
+
+class SmolLm2(nn.Module):
+    """SmolLM2-135M with random weights. The weights and the outputs of its linear layers are quantized."""
+
+    def __init__(self) -> None:
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        super().__init__()
+        sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+        heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+        self.model = LlamaForCausalLM(
+            LlamaConfig(**sizes, **heads, tie_word_embeddings=True, use_cache=False)
+        )
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                module.qconfig = quantization.get_default_qat_qconfig("x86")
+
+    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids=input_ids).logits.flatten(0, 1)

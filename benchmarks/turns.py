@@ -50,7 +50,7 @@ def ratio(above: Sequence[float], below: Sequence[float]) -> str:
 
 
 def milliseconds(seconds: Sequence[float]) -> str:
-    return f"{1e3 * statistics.median(seconds):.4g} ms"
+    return f"{1e3 * statistics.median(seconds):.5g} ms"
 
 
 def peak_megabytes() -> float:

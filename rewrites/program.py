@@ -5,7 +5,7 @@ import ctypes
 import functools
 import threading
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -24,6 +24,8 @@ _FATAL_ONLY = 4
 _CACHE_LINE = 64
 
 Provider = str | tuple[str, dict[str, Any]]
+# It copies an array out of onnxruntime's memory.
+Copy = Callable[[Array], Array]
 CPU_PROVIDERS = ("CPUExecutionProvider",)
 
 
@@ -192,12 +194,14 @@ class Program:
             self._weights = {name: _placed(array, device) for name, array in weights.items()}
         self._quiet = ort.RunOptions()
         self._quiet.log_severity_level = _FATAL_ONLY
+        # Without this entry, which is the default, onnxruntime raises and catches an exception in each run.
+        self._quiet.add_run_config_entry("gpu_graph_id", "0")
         self._bindings: dict[tuple[int, ...], ort.IOBinding] = {}
         self.lock = threading.RLock()
         _programs.add(self)
 
-    def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """The outputs that update no variable. Every call must feed the same names."""
+    def run(self, feeds: Mapping[str, Array], copy: Copy = np.array) -> dict[str, Array]:
+        """The outputs that update no variable, as `copy` makes them. Every call must feed the same names."""
         with self.lock, explained("onnxruntime cannot run the model"):
             if self._session is None:
                 self._session, self._bindings = self._open(), {}
@@ -215,7 +219,7 @@ class Program:
                 binding.bind_output(name)
             self._session.run_with_iobinding(binding, self._quiet)
             results = binding.get_outputs_as_ortvaluevector()
-            outputs = {name: to_numpy(ort.OrtValue(results[i])) for i, name in enumerate(self._outputs)}
+            outputs = {name: to_numpy(ort.OrtValue(results[i]), copy) for i, name in enumerate(self._outputs)}
             if self._updates:
                 self._stores[0].swap()
         return outputs
@@ -309,9 +313,9 @@ def to_ort(array: Array) -> ort.OrtValue:
     return ort.OrtValue.ortvalue_from_numpy(array)
 
 
-def to_numpy(value: ort.OrtValue) -> Array:
+def to_numpy(value: ort.OrtValue, copy: Copy = np.array) -> Array:
     if value.element_type() != ir.DataType.BFLOAT16:
-        return np.array(value.numpy())
+        return copy(value.numpy())
     array = np.empty(value.shape(), ir.DataType.BFLOAT16.numpy())
     ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
     return array

@@ -1,6 +1,7 @@
 """Holds the batches of the tensors that a sweep has computed: in memory while they fit, and then on disk."""
 
 import itertools
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,9 @@ import numpy as np
 
 from quantize.data.conversion import stored_type
 from rewrites.values import Array
+
+# The allocator reuses the memory of smaller arrays by itself.
+_FEWEST_BYTES_TO_RECYCLE = 1 << 17
 
 
 @dataclass(eq=False)
@@ -33,6 +37,23 @@ class ActivationStore:
     def __init__(self, folder: Path, memory_bytes: int) -> None:
         self._paths = (folder / f"{number}.npy" for number in itertools.count())
         self._room = memory_bytes
+        self._spare: list[Array] = []
+
+    def copy(self, batch: Array) -> Array:
+        """Copy it into the memory of a batch that nobody holds any more, as fresh pages cost more than the copy."""
+        if batch.nbytes < _FEWEST_BYTES_TO_RECYCLE or batch.dtype.hasobject:
+            return np.array(batch)
+        fitting = [index for index, each in enumerate(self._spare) if each.nbytes >= batch.nbytes]
+        if fitting:
+            buffer = self._spare.pop(min(fitting, key=lambda index: self._spare[index].nbytes))
+        else:
+            del self._spare[-1:]
+            buffer = np.empty(batch.nbytes, np.uint8)
+        # All views of this array keep it alive, and not the buffer behind it.
+        flat = np.frombuffer(buffer.data, batch.dtype, batch.size)
+        weakref.finalize(flat, self._spare.append, buffer)
+        flat.reshape(batch.shape)[...] = batch
+        return flat.reshape(batch.shape)
 
     def new(self) -> StoredTensor:
         return StoredTensor(next(self._paths))

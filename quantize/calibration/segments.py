@@ -10,7 +10,7 @@ from quantize.runtime.backend import Backend
 from quantize.runtime.cpu.channels_last import first_order, last_order
 from rewrites.builder import Builder
 from rewrites.editing import replace_uses
-from rewrites.program import Program
+from rewrites.program import Copy, Program
 from rewrites.topology import bodies_of, reads
 from rewrites.values import Array, array_of, is_float, name_of
 
@@ -49,7 +49,9 @@ class SegmentRunner:
         self._model, self._backend, self._image_ranks = model, backend, image_ranks
         self._shared: dict[Hashable, tuple[Program, list[str]]] = {}
 
-    def open(self, segment: Segment, batch_bytes: int) -> Callable[[Sequence[Array]], list[Array]]:
+    def open(
+        self, segment: Segment, batch_bytes: int, copy: Copy
+    ) -> Callable[[Sequence[Array]], list[Array]]:
         """Return a function from the segment's inputs to its outputs, with the weights as they are now."""
         weight_bytes = sum(array_of(value).nbytes for value in segment.initializers)
         if max(weight_bytes, batch_bytes) > _SMALL_BYTES or any(map(bodies_of, segment.nodes)):
@@ -64,7 +66,9 @@ class SegmentRunner:
             if len(self._shared) > _MOST_SHARED:
                 del self._shared[next(iter(self._shared))]
         weights = list(map(array_of, fed))
-        return lambda inputs: list(program.run(dict(zip(names, (*inputs, *weights), strict=True))).values())
+        return lambda inputs: list(
+            program.run(dict(zip(names, (*inputs, *weights), strict=True)), copy).values()
+        )
 
     def _open(self, segment: Segment) -> tuple[Program, list[str]]:
         model = segment.copy_from(self._model)

@@ -97,7 +97,7 @@ class Sweep:
         )
         outputs = [value for value in wanted if value not in self._stored]
         batch_bytes = sum(self._stored[x].largest_bytes for x in inputs if x in self._stored)
-        run = self._runner.open(Segment(nodes, inputs, outputs), batch_bytes)
+        run = self._runner.open(Segment(nodes, inputs, outputs), batch_bytes, self._store.copy)
         rows = zip(range(self._batches), *map(self._read, inputs), strict=True)
         self._keep(outputs, (run(row[1:]) for row in rows))
         for value in inputs:

@@ -4,6 +4,7 @@ import pytest
 import quantize
 from quantize import Session
 from quantize.calibration import sweep
+from quantize.calibration.activation_store import ActivationStore
 from quantize.calibration.equalization import equalize
 from quantize.calibration.ranges import set_activation_ranges
 from quantize.calibration.source import Source
@@ -86,3 +87,13 @@ def test_the_ranges_after_equalization_are_those_of_the_rescaled_tensors(surveye
     exact = float_model(model, original=False, outputs=[q.x.name for q in activations])
     for quantizer, x in zip(activations, Session(exact).run(data).values(), strict=True):
         np.testing.assert_allclose(quantizer.stored_range(), (min(x.min(), 0), x.max()), rtol=1e-4)
+
+
+def test_memory_is_reused_only_when_no_view_of_it_is_left(tmp_path):
+    store, first, second = ActivationStore(tmp_path, 0), normal(0, 300, 200), normal(1, 200, 200)
+    view = store.copy(first).T[3:]
+    address = view.base.ctypes.data
+    held = store.copy(second)
+    np.testing.assert_array_equal(view, first.T[3:])
+    del view
+    assert store.copy(second).ctypes.data == address != held.ctypes.data
