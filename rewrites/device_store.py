@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import onnx_ir as ir
 import onnxruntime as ort
 
-from rewrites.program import Device, VariableStore, explained
+from rewrites.program import Device, Program, SessionSettings, VariableStore, explained
 from rewrites.values import Array
 
 
@@ -71,3 +72,35 @@ class _Downloads(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+class DeviceProgram(Program):
+    """A program with variables on a device, some of which may be read by nodes on the CPU.
+
+    onnxruntime copies such a variable to the host when it is bound, and a binding that is kept would hold on to
+    that first value. So it is fed anew for each run.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        settings: SessionSettings,
+        stores: Sequence[VariableStore] = (),
+        updates: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(model, settings, stores, updates)
+        assert self._session is not None
+        places = zip(self._session.get_inputs(), self._session.get_input_memory_infos(), strict=True)
+        on_host = {x.name for x, memory in places if memory.name == "Cpu"}
+        self._fed_from = {
+            name: store
+            for store in stores
+            for name in on_host.intersection(store.current)
+            if store.buffer(name).device_name() != "cpu"
+        }
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        with self.lock:
+            with explained("the device cannot be read"):
+                variables = {name: store.current[name] for name, store in self._fed_from.items()}
+            return super().run({**feeds, **variables})

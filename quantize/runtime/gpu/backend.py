@@ -11,7 +11,8 @@ from quantize.runtime.backend import Backend
 from quantize.runtime.gpu.devices import WebGpu
 from quantize.runtime.gpu.lowering import lowered
 from quantize.runtime.state import State
-from rewrites.device_store import DeviceStore
+from rewrites.bodies import attach_bodies
+from rewrites.device_store import DeviceProgram, DeviceStore
 from rewrites.errors import QuantizeError
 from rewrites.program import Device, Program, RunError, SessionSettings, VariableStore
 
@@ -40,6 +41,20 @@ class GpuBackend(Backend):
             )
         except RunError as error:
             raise QuantizeError(f"the device '{name}' cannot be used ({error}); check its driver") from error
+
+    def open(
+        self,
+        model: ir.Model,
+        stores: Sequence[VariableStore] = (),
+        updates: Mapping[str, str] | None = None,
+        *,
+        in_order: bool = False,
+        keeps_memory: bool = True,
+    ) -> Program:
+        model = self.lowered(model, {name for store in stores for name in store.current})
+        attach_bodies(model, private=True)
+        settings = replace(self.settings, in_order=in_order, keeps_memory=keeps_memory)
+        return DeviceProgram(model, settings, stores, updates)
 
     def allocate(self, state: State, blocks: Mapping[str, Sequence[str]] | None = None) -> VariableStore:
         return DeviceStore(self.device, state.initial, blocks)

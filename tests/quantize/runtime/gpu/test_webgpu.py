@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import quantize
@@ -14,10 +15,11 @@ from models.fashion.get import MODEL, model_inputs
 from quantize.runtime.devices import backend_for
 from quantize.runtime.gpu.devices import WebGpu
 from quantize.runtime.ranks import ALONE
+from quantize.runtime.state import State
 from rewrites.program import SessionSettings
 from tests.quantize.targets.models import MODELS
 from tests.selection import full_only
-from tests.support import run_plain, sqnr_db
+from tests.support import normal, parse, run_plain, sqnr_db
 from tests.training_support import calibrated, residual_layers, two_layers, vectors
 
 _SOFTWARE_ADAPTER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
@@ -90,6 +92,40 @@ def test_each_kind_of_step_learns_as_on_the_cpu(options):
     data = vectors(40)
     graph = calibrated(two_layers(), data)
     wanted, got = (losses(graph, data, device, **options) for device in ("cpu", "webgpu"))
+    np.testing.assert_allclose(got, wanted, rtol=0.01)
+
+
+@pytest.mark.parametrize("also", ["x", "w"], ids=["alone", "beside the device"])
+def test_a_node_on_the_cpu_reads_the_latest_value_of_a_variable(also):
+    model = parse(
+        f"g (float[2, 2] x, float[2, 2] w) => (float[2, 2] y) {{ d = Det (w) y = Add (d, {also}) }}"
+    )
+    backend, x = backend_for("webgpu", 1, ALONE), normal(0, 2, 2)
+    store = backend.allocate(State({"w": np.eye(2, dtype="f")}))
+    program = backend.open(ir.from_proto(model), [store])
+    for w in (normal(1, 2, 2), normal(2, 2, 2)):
+        store.set("w", w)
+        wanted = np.linalg.det(w) + {"x": x, "w": w}[also]
+        np.testing.assert_allclose(program.run({"x": x})["y"], wanted, atol=1e-5)
+
+
+@pytest.mark.full
+def test_a_layer_that_the_provider_lacks_learns_as_on_the_cpu():
+    model = parse(
+        """g (float[N, 12] x) => (float[N, 6] y) {
+            rows = Reshape (x, shape) steps = Transpose <perm = [1, 0, 2]> (rows)
+            all, last = RNN <hidden_size = 4> (steps, w, r, b) h = Squeeze (last, axes) y = MatMul (h, v)
+        }""",
+        shape=[-1, 3, 4],
+        axes=[0],
+        w=normal(0, 1, 4, 4, scale=0.4),
+        r=normal(1, 1, 4, 4, scale=0.4),
+        b=normal(2, 1, 8, scale=0.4),
+        v=normal(3, 4, 6, scale=0.4),
+    )
+    data = vectors(40)
+    graph = calibrated(model, data)
+    wanted, got = (losses(graph, data, device, learning_rate=1e-2) for device in ("cpu", "webgpu"))
     np.testing.assert_allclose(got, wanted, rtol=0.01)
 
 
