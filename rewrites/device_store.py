@@ -15,8 +15,11 @@ class DeviceStore(VariableStore):
     def __init__(
         self, device: Device, initial: Mapping[str, Array], blocks: Mapping[str, Sequence[str]] | None = None
     ) -> None:
-        super().__init__(initial, initial.keys(), blocks)
-        self._device, self._members, self._host = device, blocks or {}, self.sides[0]
+        self._device, self._members = device, blocks or {}
+        # A variable that is `in_place` would get memory of its own, outside its block.
+        super().__init__(initial, set(initial).difference(*self._members.values()), blocks)
+        self._host = self.sides[0]
+        del self.sides[1], self._blocks[1]
         with explained("the device has no room for the variables"):
             self._buffers = [{name: device.allocate(x) for name, x in self._host.items()} for _ in range(2)]
         # The variables whose latest values are only on the host, and those whose are only on the device.

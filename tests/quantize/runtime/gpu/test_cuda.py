@@ -1,7 +1,6 @@
 """Each node of a step for CUDA, against the provider's published kernels. The lowered step itself runs on the CPU."""
 
 import collections
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from models.fashion.get import MODEL, model_inputs
 from quantize.pipeline import job
 from quantize.runtime.gpu.backend import GpuBackend
 from quantize.runtime.gpu.devices import Cuda
-from rewrites.program import to_ort
+from tests.quantize.runtime.gpu.host_memory import HostMemory
 from tests.quantize.targets.models import MODELS
 from tests.selection import full_only
 from tests.training_support import calibrated
@@ -47,25 +46,6 @@ def has_kernel(node, opset, kernels):
         and all(_TYPE_NAMES.get(dtype, dtype) in types[name] for name, dtype in used if name in types)
         for first, last, types in kernels[node.op_type]
     )
-
-
-@dataclass(frozen=True)
-class HostMemory:
-    """A device whose buffers are apart from the store's arrays, and whose kernels are the CPU's standard ones."""
-
-    provider = "CPUExecutionProvider"
-
-    def attach(self, options):
-        return [self.provider]
-
-    def allocate(self, like):
-        return to_ort(np.zeros_like(like))
-
-    def upload(self, array, buffer):
-        buffer.update_inplace(array)
-
-    def download(self, buffer, array):
-        array[...] = buffer.numpy()
 
 
 @pytest.mark.parametrize(

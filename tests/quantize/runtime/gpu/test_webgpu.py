@@ -3,6 +3,9 @@
 import collections
 import importlib.util
 import os
+import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +20,8 @@ from quantize.runtime.gpu.devices import WebGpu
 from quantize.runtime.ranks import ALONE
 from quantize.runtime.state import State
 from rewrites.program import SessionSettings
+from tests.end_to_end.test_ranks import DEADLINE_SECONDS, MPIEXEC
+from tests.quantize.runtime.gpu import on_ranks
 from tests.quantize.targets.models import MODELS
 from tests.selection import full_only
 from tests.support import normal, parse, run_plain, sqnr_db
@@ -137,6 +142,18 @@ def test_delayed_quantizers_start_at_the_same_step():
     # Until they start, the student is its teacher, and the loss is the noise of float32.
     assert max(got[:2]) < 1e-3 * got[2]
     np.testing.assert_allclose(got[2:], wanted[2:], rtol=0.01)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(MPIEXEC is None, reason="needs the packages mpich and mpi4py")
+def test_two_ranks_take_the_step_of_one_on_the_cpu(tmp_path):
+    settings = {"PYTHONPATH": os.pathsep.join(sys.path), "MPIEXEC_TIMEOUT": str(DEADLINE_SECONDS)}
+    command = [MPIEXEC, "-n", "2", sys.executable, "-m", on_ranks.__name__]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | settings, check=True)
+    first, second = (pickle.loads((tmp_path / f"rank{rank}.pickle").read_bytes()) for rank in range(2))
+    np.testing.assert_equal(first, second)
+    for name, wanted in on_ranks.after_a_step("cpu", None).items():
+        np.testing.assert_allclose(first[name], wanted, rtol=1e-4, atol=1e-6, err_msg=name)
 
 
 @pytest.mark.parametrize(
