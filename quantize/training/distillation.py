@@ -55,7 +55,9 @@ class Divergence:
     def add(self, op: Builder, logits: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
         inputs = [op.input("teacher/probabilities", like=logits)]
         if self.softens:
-            shape = None if logits.shape is None else ir.Shape([None] * len(logits.shape))
+            shape = None if logits.shape is None else logits.shape.copy()
+            if shape is not None and self.axis is not None:
+                shape[self.axis] = 1
             inputs.append(op.input("teacher/coldness", like=ir.val("", ir.DataType.FLOAT, shape)))
             logits = op.Mul(op.Max(logits, -MASK_MAGNITUDE), inputs[1])
         return divergence(op, logits, inputs[0], self.axis), inputs

@@ -1,5 +1,6 @@
 """Turns a portable graph into few standard operators that a GPU's provider has. Only a session sees the result."""
 
+import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -44,11 +45,7 @@ def lowered(model: ir.Model, variables: Collection[str], for_webgpu: bool) -> ir
             results = FOR_OUR_DOMAIN.get(node.op_type, lambda *_: None)(op, node) or quantizers.write(node)
         if results is not None:
             _replace(op, node, results)
-    _settle(model)
-    fold_constants(model, variables, keep_qdq=True)
-    while _fix_shapes(Builder(graph), variables):
-        _settle(model)
-        fold_constants(model, variables, keep_qdq=True)
+    _fold(model, variables)
     op, spellings = _UncheckedBuilder(graph), FOR_ANY_GPU | (FOR_WEBGPU if for_webgpu else {})
     for node in [node for node in graph if not node.domain and node.op_type in spellings]:
         with op.scope(node.name or ""):
@@ -71,20 +68,32 @@ def _drop_copies_to_outputs(graph: ir.Graph) -> None:
             copy_type(x, y)
 
 
-def _fix_shapes(op: Builder, variables: Collection[str]) -> bool:
-    """Make constants of the shapes that are known. onnxruntime would not fold the NonZero of a gradient's axes."""
+def _fold(model: ir.Model, variables: Collection[str]) -> None:
+    """Known shapes make constants, and those make further shapes known."""
+    while True:
+        _settle(model)
+        before = set(model.graph)
+        _fix_shapes(Builder(model.graph), variables)
+        fold_constants(model, variables, keep_qdq=True)
+        if before <= set(model.graph):
+            return
+
+
+def _fix_shapes(op: Builder, variables: Collection[str]) -> None:
+    """Make constants of the shapes that are known. onnxruntime would fold neither a Size nor a NonZero."""
     found = []
     for node in op.graph:
         x = optional_input(node, 0)
         if x is not None and is_op(node, "Shape") and (shape := static_shape(x)) is not None:
             found.append((node, np.array(shape[attribute(node, "start") : attribute(node, "end")], np.int64)))
+        elif x is not None and is_op(node, "Size") and (shape := static_shape(x)) is not None:
+            found.append((node, np.array(math.prod(shape), np.int64)))
         elif (
             x and is_op(node, "NonZero") and x.name not in variables and (mask := constant_of(x)) is not None
         ):
             found += [(node, np.array(np.nonzero(mask), np.int64))] if mask.ndim else []
     for node, array in found:
         _replace(op, node, [op.constant(array)])
-    return bool(found)
 
 
 def _replace(op: Builder, node: ir.Node, results: Sequence[ir.Value]) -> None:

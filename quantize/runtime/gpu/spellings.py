@@ -142,6 +142,11 @@ def _without_doubles(op: Builder, node: ir.Node, _: Collection[str]) -> list[ir.
     return [op.Pow(*operands)] if is_plain else None
 
 
+def _size(op: Builder, node: ir.Node, _: Collection[str]) -> list[ir.Value]:
+    """WebGPU has no Size, and the CPU's would fetch the whole tensor."""
+    return [op.ReduceProd(op.Shape(node.inputs[0]), keepdims=False)]
+
+
 def _split(op: Builder, node: ir.Node, _: Collection[str]) -> list[ir.Value] | None:
     axis = attribute(node, "axis", 0)
     sizes = [None if y.shape is None else y.shape[axis] for y in node.outputs]
@@ -163,6 +168,7 @@ FOR_WEBGPU: dict[str, Spelling] = {
     "Or": _either,
     "Round": _for_floats(lambda op, _, x: op.Sub(op.Add(x, _ROUNDER), _ROUNDER)),
     "Sign": _for_floats(_sign),
+    "Size": _size,
     "Split": _split,
     "Sum": _for_floats(_sum),
 }

@@ -52,17 +52,9 @@ def trainer(graph, data, device, **options):
     return quantize.Trainer(graph, data, options, device=device)
 
 
-def losses(graph, data, device, **options):
-    return [result.loss for result in trainer(graph, data, device, **options)]
-
-
-@pytest.mark.parametrize("name", list(map(full_only, [*MODELS, "fashion"])))
-def test_a_whole_step_runs_on_the_device_without_a_copy(name, monkeypatch, tmp_path):
-    if name == "fashion":
-        model, data = MODEL, {"image": model_inputs("train")["image"][:16]}
-    else:
-        model, data = MODELS[name][0](), MODELS[name][1](16)
-    graph = quantize.calibrate(quantize.create_training_graph(model), data)
+@pytest.fixture
+def recorded(monkeypatch, tmp_path):
+    """Gives the providers and the counts of the operators of the last program that was opened `in_order`."""
     path, plain = tmp_path / "step.onnx", SessionSettings.options
 
     def options(settings):
@@ -72,12 +64,74 @@ def test_a_whole_step_runs_on_the_device_without_a_copy(name, monkeypatch, tmp_p
             made.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         return made
 
+    def placement(program):
+        providers = {part.ep_name for part in program._session.get_provider_graph_assignment_info()}
+        return providers, collections.Counter(node.op_type for node in onnx.load(path).graph.node)
+
     monkeypatch.setattr(SessionSettings, "options", options)
-    session = trainer(graph, data, "webgpu", learning_rate=1e-4)._run.fit.program._program._session
-    assert {part.ep_name for part in session.get_provider_graph_assignment_info()} == {WebGpu.provider}
-    counts = collections.Counter(node.op_type for node in onnx.load(path).graph.node)
+    return placement
+
+
+@pytest.fixture
+def placed_step(recorded):
+    def placement(graph, data, **options):
+        return recorded(
+            trainer(graph, data, "webgpu", learning_rate=1e-4, **options)._run.fit.program._program
+        )
+
+    return placement
+
+
+def losses(graph, data, device, **options):
+    return [result.loss for result in trainer(graph, data, device, **options)]
+
+
+@pytest.mark.parametrize("name", list(map(full_only, [*MODELS, "fashion"])))
+def test_a_whole_step_runs_on_the_device_without_a_copy(name, placed_step):
+    if name == "fashion":
+        model, data = MODEL, {"image": model_inputs("train")["image"][:16]}
+    else:
+        model, data = MODELS[name][0](), MODELS[name][1](16)
+    graph = quantize.calibrate(quantize.create_training_graph(model), data)
+    providers, counts = placed_step(graph, data)
+    assert providers == {WebGpu.provider}
     assert counts["MatMul"] and not counts["MemcpyFromHost"] + counts["MemcpyToHost"]
     assert counts.total() <= _PORTABLE_NODES / 3
+
+
+def gated_by_a_mean():
+    """The sizes of its Reshape come from arithmetic that shape inference cannot follow."""
+    return parse(
+        """g (float[N, 12] x) => (float[N, 6] y) {
+            a = MatMul (x, w) size = Shape (a) halves = Div (size, two) sizes = Concat <axis = 0> (halves, last)
+            b = Reshape (a, sizes) mean = ReduceMean <axes = [1]> (b) c = Mul (b, mean) d = Reshape (c, size)
+            y = MatMul (d, v)
+        }""",
+        w=normal(0, 12, 8),
+        v=normal(1, 8, 6),
+        two=[1, 2],
+        last=[2],
+    )
+
+
+@pytest.mark.full
+def test_known_sizes_leave_nothing_to_the_cpu(placed_step):
+    providers, _ = placed_step(calibrated(gated_by_a_mean(), vectors(16)), vectors(16))
+    assert providers == {WebGpu.provider}
+
+
+@pytest.mark.full
+def test_a_classifier_stays_on_the_device_with_one_sample_at_a_time(placed_step):
+    model, data = two_layers("y = Softmax (z)"), vectors(16)
+    providers, _ = placed_step(calibrated(model, data), data, batch_size=1)
+    assert providers == {WebGpu.provider}
+
+
+def test_no_tensor_comes_to_the_host_to_be_counted(recorded):
+    model = parse("g (float[N, M] x) => (int64 y) { r = Relu (x) y = Size (r) }")
+    program = backend_for("webgpu", 1, ALONE).open(ir.from_proto(model), in_order=True)
+    assert program.run({"x": normal(0, 3, 5)})["y"] == 15
+    assert not recorded(program)[1]["MemcpyToHost"]
 
 
 @pytest.mark.parametrize("name", list(map(full_only, MODELS)))
