@@ -10,6 +10,7 @@ import onnx_ir as ir
 from quantize.runtime.backend import Backend
 from quantize.runtime.gpu.devices import WebGpu
 from quantize.runtime.gpu.lowering import lowered
+from quantize.runtime.gpu.webgpu_faults import name_faulty_nodes
 from quantize.runtime.state import State
 from rewrites.bodies import attach_bodies
 from rewrites.device_store import DeviceProgram, DeviceStore
@@ -54,6 +55,9 @@ class GpuBackend(Backend):
         model = self.lowered(model, {name for store in stores for name in store.current})
         attach_bodies(model, private=True)
         settings = replace(self.settings, in_order=in_order, keeps_memory=keeps_memory)
+        if isinstance(self.device, WebGpu):
+            device = replace(self.device, cpu_nodes=name_faulty_nodes(model.graph))
+            settings = replace(settings, device=device)
         return DeviceProgram(model, settings, stores, updates)
 
     def allocate(self, state: State, blocks: Mapping[str, Sequence[str]] | None = None) -> VariableStore:

@@ -21,6 +21,8 @@ class WebGpu:
     ep_device: Any
     # None leaves the choice to the provider, which prefers the fastest.
     adapter: int | None
+    # The names of the nodes that the provider must leave to the CPU.
+    cpu_nodes: tuple[str, ...] = ()
     provider = _WEBGPU
 
     @classmethod
@@ -49,6 +51,10 @@ class WebGpu:
         # Its other layout would put two Transposes around each convolution and each gradient of one.
         settings = {"preferredLayout": "NCHW", "enableInt64": "1"}
         settings |= {} if self.adapter is None else {"adapterIndex": str(self.adapter)}
+        if self.cpu_nodes:
+            settings["forceCpuNodeNames"] = "\n".join(self.cpu_nodes)
+        # It would move a Transpose onto the mask of a quantizer's gradient, and the provider transposes no bools.
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "TransposeOptimizer")
         options.add_provider_for_devices([self.ep_device], settings)
         return None
 

@@ -23,6 +23,8 @@ from rewrites.program import SessionSettings
 from tests.end_to_end.test_ranks import DEADLINE_SECONDS, MPIEXEC
 from tests.quantize.runtime.gpu import on_ranks
 from tests.quantize.targets.models import MODELS
+from tests.rewrites.autodiff.cases import CASES
+from tests.rewrites.autodiff.harness import Runner, assert_close, derive
 from tests.selection import full_only
 from tests.support import normal, parse, run_plain, sqnr_db
 from tests.training_support import calibrated, residual_layers, two_layers, vectors
@@ -186,6 +188,35 @@ def test_a_layer_that_the_provider_lacks_learns_as_on_the_cpu():
     graph = calibrated(model, data)
     wanted, got = (losses(graph, data, device, learning_rate=1e-2) for device in ("cpu", "webgpu"))
     np.testing.assert_allclose(got, wanted, rtol=0.01)
+
+
+@pytest.mark.parametrize("case", list(map(full_only, CASES)), ids=repr)
+def test_each_operator_and_its_gradient_give_the_numbers_of_the_cpu(case):
+    model, feeds = case.build()
+    derivative = derive(model, feeds, case.of, list(feeds))
+    got = backend_for("webgpu", 1, ALONE).open(ir.from_proto(derivative.model)).run(derivative.feeds)
+    for name, wanted in Runner(derivative.model)(derivative.feeds).items():
+        assert_close(got[name], wanted, 2e-3, name)
+
+
+def test_an_einsum_broadcasts():
+    model = parse(
+        'g (float[2, 3] a, float[2, 1] b) => (float[2] y) { y = Einsum <equation = "ij,ij->i"> (a, b) }'
+    )
+    a, b = normal(0, 2, 3), normal(1, 2, 1)
+    got = backend_for("webgpu", 1, ALONE).open(ir.from_proto(model)).run({"a": a, "b": b})["y"]
+    np.testing.assert_allclose(got, (a * b).sum(axis=1), atol=1e-6)
+
+
+def test_a_mask_between_transposes_stays_on_the_device(recorded):
+    model = parse(
+        """g (float[2, 3] x, float[3, 2] a, float[3, 2] b) => (float[3, 2] y) {
+            r = Floor (x) kept = Equal (r, x) at = Transpose <perm = [1, 0]> (a) bt = Transpose <perm = [1, 0]> (b)
+            masked = Where (kept, at, bt) y = Transpose <perm = [1, 0]> (masked)
+        }"""
+    )
+    program = backend_for("webgpu", 1, ALONE).open(ir.from_proto(model), in_order=True)
+    assert recorded(program)[0] == {WebGpu.provider}
 
 
 @pytest.mark.full
