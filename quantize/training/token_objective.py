@@ -1,7 +1,8 @@
 """The built-in losses for a language model: KL divergence on the logits, and cross-entropy on class indices.
 
 One Scan takes the tokens one at a time, and gives each one's loss together with its gradient. So no softmax, and
-no label in one-hot form, is ever held for a whole batch.
+no label in one-hot form, is ever held for a whole batch. A GPU takes all tokens at once instead, as a Scan would
+start its kernels anew for each token, and WebGPU's runs on the host.
 """
 
 import numpy as np
@@ -23,7 +24,7 @@ from rewrites.values import Array, find_values, name_of
 _LABEL_WEIGHT = 0.1
 
 
-def _vector(dtype: ir.DataType, *shape: int | None) -> ir.Value:
+def _vector(dtype: ir.DataType, *shape: int | ir.SymbolicDim | None) -> ir.Value:
     return ir.val("", dtype, ir.Shape(shape))
 
 
@@ -37,6 +38,7 @@ class TokenObjective:
         self.teacher = Teacher(
             model, [self._head], backend, options.teacher, marks_padding=False, caches=False
         )
+        self._is_on_gpu = backend.settings.device is not None
         self.check(samples)
 
     def check(self, samples: Samples) -> None:
@@ -85,7 +87,29 @@ class TokenObjective:
     def add_loss(self, op: Builder) -> LossGraph:
         (logits,) = find_values(op.graph, [self._head.logits])
         logits = logits if logits.dtype == ir.DataType.FLOAT else op.Cast(logits, to=ir.DataType.FLOAT)
-        rows, body, inputs, parts = op.Flatten(logits, axis=2), op.body("token"), [], []
+        rows = op.Flatten(logits, axis=2)
+        return self._all_at_once(op, rows) if self._is_on_gpu else self._token_by_token(op, rows)
+
+    def _all_at_once(self, op: Builder, rows: ir.Value) -> LossGraph:
+        count = None if rows.shape is None else rows.shape[0]
+        logs, inputs, sums = op.LogSoftmax(op.Max(rows, -MASK_MAGNITUDE)), [], []
+        if self.kind != "cross-entropy":
+            teacher = op.input("teacher", like=rows)
+            shares = op.input("token_shares", like=_vector(ir.DataType.FLOAT, count))
+            exact = op.LogSoftmax(op.Max(teacher, -MASK_MAGNITUDE))
+            losses = op.reduce("ReduceSum", op.Mul(op.Exp(exact), op.Sub(exact, logs)), [1])
+            inputs += [teacher, shares]
+            sums.append(op.reduce("ReduceSum", op.Mul(losses, shares)))
+        if self.kind != "distill":
+            labels = op.input("labels", like=_vector(ir.DataType.INT64, count))
+            shares = op.input("label_shares", like=_vector(ir.DataType.FLOAT, count))
+            picked = op.Squeeze(op.GatherElements(logs, op.Unsqueeze(labels, [1]), axis=1), [1])
+            inputs += [labels, shares]
+            sums.append(op.Neg(op.reduce("ReduceSum", op.Mul(picked, shares))))
+        return LossGraph([op.Sum(*sums)], list(map(name_of, inputs)))
+
+    def _token_by_token(self, op: Builder, rows: ir.Value) -> LossGraph:
+        body, inputs, parts = op.body("token"), [], []
         z = body.input("logits", like=_vector(ir.DataType.FLOAT, None))
         logs = body.LogSoftmax(body.Max(z, -MASK_MAGNITUDE))
         predicted = body.Exp(logs)

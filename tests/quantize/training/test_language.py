@@ -11,6 +11,7 @@ from quantize.graph.quantizer import quantizers_in
 from quantize.graph.roles import Roles
 from quantize.graph.signatures import signature_for
 from quantize.runtime.cpu.backend import CpuBackend
+from quantize.runtime.gpu.backend import GpuBackend
 from quantize.training import scales
 from quantize.training.token_objective import TokenObjective
 from rewrites.autodiff import GradientBuilder
@@ -26,6 +27,7 @@ from tests.language_support import (
     perplexity,
     token_ids,
 )
+from tests.quantize.runtime.gpu.host_memory import HostMemory
 from tests.selection import full_only
 
 IDS, UNSEEN = token_ids(80), token_ids(8, seed=1)
@@ -52,13 +54,14 @@ def integers(model):
 
 
 @pytest.mark.parametrize("loss", ["distill", "cross-entropy", "both"])
-def test_the_loss_and_its_gradient_follow_their_formulas(graph, loss):
+@pytest.mark.parametrize("backend", [CpuBackend(), GpuBackend(device=HostMemory())], ids=["cpu", "gpu"])
+def test_the_loss_and_its_gradient_follow_their_formulas(graph, loss, backend):
     student, ids, mask = float_model(graph, original=False), UNSEEN[:2], np.arange(16) < [[16], [9]]
     labels = np.where(np.arange(16) % 3 == 0, -100, UNSEEN[2:4])
     samples = open_samples(
         {"input_ids": ids, "attention_mask": mask, "labels": labels}, signature_for(graph.graph)
     )
-    objective = TokenObjective(graph, samples, quantize.TrainOptions(1, loss=loss), CpuBackend())
+    objective = TokenObjective(graph, samples, quantize.TrainOptions(1, loss=loss), backend)
     op = GradientBuilder(student.graph, "test")
     added, (logits,) = (
         objective.add_loss(op),
@@ -68,7 +71,7 @@ def test_the_loss_and_its_gradient_follow_their_formulas(graph, loss):
     keep_outputs(student.graph, [op.output("loss", added.terms[0]), op.output("slope", slope), logits])
     (batch,) = samples.batches([0, 1], 2)
     feeds = batch.inputs | dict(zip(added.inputs, objective.targets(batch), strict=True))
-    got, slope, z = CpuBackend().open(student).run(feeds).values()
+    got, slope, z = backend.open(student).run(feeds).values()
     exact, labelled = log_softmax(logits_of(optimum_decoder(TINY), ids)), mask & (labels >= 0)
 
     def formula(z):

@@ -15,12 +15,14 @@ import pytest
 
 import quantize
 from models.fashion.get import MODEL, model_inputs
+from models.synthetic.decoders import optimum_decoder
 from quantize.runtime.devices import backend_for
 from quantize.runtime.gpu.devices import WebGpu
 from quantize.runtime.ranks import ALONE
 from quantize.runtime.state import State
 from rewrites.program import SessionSettings
 from tests.end_to_end.test_ranks import DEADLINE_SECONDS, MPIEXEC
+from tests.language_support import TINY, token_ids
 from tests.quantize.runtime.gpu import on_ranks
 from tests.quantize.targets.models import MODELS
 from tests.rewrites.autodiff.cases import CASES
@@ -127,6 +129,17 @@ def test_a_classifier_stays_on_the_device_with_one_sample_at_a_time(placed_step)
     model, data = two_layers("y = Softmax (z)"), vectors(16)
     providers, _ = placed_step(calibrated(model, data), data, batch_size=1)
     assert providers == {WebGpu.provider}
+
+
+@pytest.mark.full
+def test_a_language_model_stays_on_the_device_and_has_the_losses_of_the_cpu(placed_step):
+    data = token_ids(8)
+    graph = quantize.create_training_graph(optimum_decoder(TINY), weight_bits=4, block_size=32)
+    graph = quantize.calibrate(graph, data)
+    providers, counts = placed_step(graph, data)
+    assert providers == {WebGpu.provider} and not counts["MemcpyToHost"]
+    wanted, got = (losses(graph, data, device, steps=2, learning_rate=1e-4) for device in ("cpu", "webgpu"))
+    np.testing.assert_allclose(got, wanted, rtol=0.01)
 
 
 def test_no_tensor_comes_to_the_host_to_be_counted(recorded):
