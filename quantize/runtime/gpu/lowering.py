@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from quantize.runtime.gpu.quantizers import QuantizerWriter
-from quantize.runtime.gpu.spellings import FOR_ANY_GPU, FOR_OUR_DOMAIN, FOR_WEBGPU
+from quantize.runtime.gpu.spellings import FOR_ANY_GPU, FOR_CUDA, FOR_OUR_DOMAIN, FOR_WEBGPU
 from rewrites.bodies import MergingBuilder, detach_bodies
 from rewrites.builder import DOMAIN, Builder
 from rewrites.collector import collector_paused
@@ -46,7 +46,7 @@ def lowered(model: ir.Model, variables: Collection[str], for_webgpu: bool) -> ir
         if results is not None:
             _replace(op, node, results)
     _fold(model, variables)
-    op, spellings = _UncheckedBuilder(graph), FOR_ANY_GPU | (FOR_WEBGPU if for_webgpu else {})
+    op, spellings = _UncheckedBuilder(graph), FOR_ANY_GPU | (FOR_WEBGPU if for_webgpu else FOR_CUDA)
     for node in [node for node in graph if not node.domain and node.op_type in spellings]:
         with op.scope(node.name or ""):
             if (results := spellings[node.op_type](op, node, variables)) is not None:

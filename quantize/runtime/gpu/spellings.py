@@ -159,8 +159,23 @@ def _split(op: Builder, node: ir.Node, _: Collection[str]) -> list[ir.Value] | N
     ]
 
 
+def _evenly_padded(op: Builder, node: ir.Node, _: Collection[str]) -> list[ir.Value] | None:
+    """cuDNN crops a ConvTranspose equally at both ends of an axis. A Slice takes off the rest."""
+    before, after = np.split(np.array(attribute(node, "pads", ()), np.int64), 2)
+    if np.array_equal(before, after) or "output_shape" in node.attributes:
+        return None
+    both = np.minimum(before, after)
+    attributes = {name: each.value for name, each in node.attributes.items()} | {"pads": both.tolist() * 2}
+    ends = np.where(after > both, both - after, np.iinfo(np.int64).max)
+    axes = list(range(2, 2 + len(both)))
+    return [
+        op.Slice(op.ConvTranspose(*node.inputs, **attributes), (before - both).tolist(), ends.tolist(), axes)
+    ]
+
+
 FOR_OUR_DOMAIN = {"ConvGradWeight": _depthwise_weight_gradient, "Histogram": _histogram}
 FOR_ANY_GPU: dict[str, Spelling] = {"Add": _difference, "Div": _quotient, "Max": _clamp, "Mul": _masked}
+FOR_CUDA: dict[str, Spelling] = {"ConvTranspose": _evenly_padded}
 FOR_WEBGPU: dict[str, Spelling] = {
     "Cast": _without_doubles,
     "Clip": _clip,

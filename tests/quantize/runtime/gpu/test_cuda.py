@@ -15,6 +15,7 @@ from quantize.runtime.gpu.backend import GpuBackend
 from quantize.runtime.gpu.devices import Cuda
 from tests.quantize.runtime.gpu.host_memory import HostMemory
 from tests.quantize.targets.models import MODELS
+from tests.rewrites.autodiff.harness import Case, Runner, assert_close, derive
 from tests.selection import full_only
 from tests.training_support import calibrated
 
@@ -33,6 +34,10 @@ def published_kernels():
 
 def has_kernel(node, opset, kernels):
     if node.domain:
+        return False
+    # The provider hands a ConvTranspose to the CPU if its padding is asymmetric, which the table does not show.
+    pads = list(node.attributes.get_ints("pads", ()))
+    if node.op_type == "ConvTranspose" and pads[: len(pads) // 2] != pads[len(pads) // 2 :]:
         return False
     schema = onnx.defs.get_schema(node.op_type, opset)
     used = [
@@ -78,6 +83,24 @@ def test_every_node_of_a_step_has_a_kernel_and_the_losses_are_right(name, bits, 
     (step,) = [each for each in lowered if any("optimizer" in y.name for y in each.graph.outputs)]
     kernels, opset = published_kernels(), step.opset_imports[""]
     assert [node for node in step.graph.all_nodes() if not has_kernel(node, opset, kernels)] == []
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("Conv", (1, 2, 6, 7), (3, 2, 3, 3), kernel_shape=[3, 3], strides=[2, 2], pads=[0, 2, 1, 1]),
+        Case("ConvTranspose", (1, 2, 4), (2, 3, 3), (3,), kernel_shape=[3], strides=[2], pads=[1, 2]),
+    ],
+    ids=repr,
+)
+def test_asymmetric_padding_needs_no_cpu(case):
+    model, feeds = case.build()
+    derivative, backend = derive(model, feeds, case.of, list(feeds)), GpuBackend(1, device=HostMemory())
+    lowered, kernels = backend.lowered(ir.from_proto(derivative.model), ()), published_kernels()
+    assert all(has_kernel(node, lowered.opset_imports[""], kernels) for node in lowered.graph)
+    got = backend.open(ir.from_proto(derivative.model)).run(derivative.feeds)
+    for name, wanted in Runner(derivative.model)(derivative.feeds).items():
+        assert_close(got[name], wanted, 1e-5, name)
 
 
 @pytest.mark.parametrize(
