@@ -18,6 +18,7 @@ def backend_for(device: DeviceName, threads: int, ranks: Ranks) -> Backend:
     threads, local_rank = ranks.threads(threads), ranks.local_rank()
     if device == "cpu":
         return CpuBackend(threads)
-    backend = GpuBackend(threads, device=(WebGpu if device == "webgpu" else Cuda).find(local_rank))
-    backend.require_device(device)
+    gpu = (WebGpu if device == "webgpu" else Cuda).find(local_rank)
+    backend = GpuBackend(threads, device=gpu)
+    backend.require_device(device, gpu.remedy)
     return backend

@@ -17,7 +17,9 @@ from rewrites.device_store import DeviceProgram, DeviceStore
 from rewrites.errors import QuantizeError
 from rewrites.program import Device, Program, RunError, SessionSettings, VariableStore
 
-_PROBE = '<ir_version: 8, opset_import: ["": 18]> probe (float[4] x) => (float[4] y) { y = Relu (x) }'
+# CUDA's provider starts without cuDNN, and misses it only in a node such as this.
+_PROBE = """<ir_version: 8, opset_import: ["": 18]>
+    probe (float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) { y = Conv (x, x) }"""
 # Up to this size, starting a kernel takes longer than the kernel does.
 _LARGEST_PACKED = 1 << 16
 
@@ -34,14 +36,14 @@ class GpuBackend(Backend):
     def largest_packed(self) -> int:
         return _LARGEST_PACKED
 
-    def require_device(self, name: str) -> None:
+    def require_device(self, name: str, remedy: str) -> None:
         """Run one node, so that a missing driver shows before any work."""
         try:
             Program(ir.from_proto(onnx.parser.parse_model(_PROBE)), self.settings).run(
-                {"x": np.zeros(4, "f")}
+                {"x": np.zeros((1, 1, 2, 2), "f")}
             )
         except RunError as error:
-            raise QuantizeError(f"the device '{name}' cannot be used ({error}); check its driver") from error
+            raise QuantizeError(f"the device '{name}' cannot be used ({error}); {remedy}") from error
 
     def open(
         self,

@@ -1,6 +1,8 @@
 """The two kinds of GPU. One that is missing is an error, as a silent fall-back would only look like training there."""
 
+import contextlib
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -24,6 +26,7 @@ class WebGpu:
     # The names of the nodes that the provider must leave to the CPU.
     cpu_nodes: tuple[str, ...] = ()
     provider = _WEBGPU
+    remedy = "check its driver"
 
     @classmethod
     def find(cls, local_rank: int | None) -> Self:
@@ -77,15 +80,17 @@ def _ep_devices(provider: str) -> list[Any]:
 class Cuda:
     index: int
     provider = _CUDA
+    remedy = "check its driver, that each rank has a GPU, and that onnxruntime-gpu[cuda,cudnn] is installed"
 
     @classmethod
     def find(cls, local_rank: int | None) -> Self:
         if _CUDA not in ort.get_available_providers():
             raise QuantizeError(
-                "the device 'cuda' needs the package onnxruntime-gpu; install it in place of onnxruntime"
+                "the device 'cuda' needs another package; install onnxruntime-gpu[cuda,cudnn] in place of onnxruntime"
             )
-        # This finds CUDA and cuDNN where pip has put them.
-        ort.preload_dlls()
+        # This finds CUDA and cuDNN where pip has put them. What it prints must not mix with a summary in JSON.
+        with contextlib.redirect_stdout(sys.stderr):
+            ort.preload_dlls()
         # A scheduler may show each rank only its own GPU.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         index = local_rank or 0

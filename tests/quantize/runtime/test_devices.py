@@ -20,6 +20,16 @@ def test_a_missing_device_is_an_error_that_names_its_package(device, package, mo
     assert status == 2 and package in err and not Path("small.onnx").exists()
 
 
+@pytest.mark.filterwarnings("ignore:Specified provider")
+@pytest.mark.skipif("CUDAExecutionProvider" in ort.get_available_providers(), reason="CUDA might start")
+def test_cuda_without_its_libraries_names_them_and_prints_no_summary(monkeypatch, given, run):
+    monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(ort, "preload_dlls", lambda: print("Failed to load libcublas"))
+    given(two_layers(), vectors(16))
+    status, out, err = run("quantize float.onnx --data data.npz -o small.onnx --device cuda --json")
+    assert status == 2 and not out and "libcublas" in err and "[cuda,cudnn]" in err
+
+
 def test_an_unknown_device_is_refused():
     with pytest.raises(quantize.QuantizeError, match="webgpu"):
         quantize.quantize_model(two_layers(), vectors(16), device="gpu")
