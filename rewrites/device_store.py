@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from rewrites.program import Device, Program, SessionSettings, VariableStore, explained
+from rewrites.program import Copy, Device, Program, SessionSettings, VariableStore, explained
 from rewrites.values import Array
 
 
@@ -102,8 +103,8 @@ class DeviceProgram(Program):
             if store.buffer(name).device_name() != "cpu"
         }
 
-    def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    def run(self, feeds: Mapping[str, Array], copy: Copy = np.array) -> dict[str, Array]:
         with self.lock:
             with explained("the device cannot be read"):
                 variables = {name: store.current[name] for name, store in self._fed_from.items()}
-            return super().run({**feeds, **variables})
+            return super().run({**feeds, **variables}, copy)
