@@ -35,8 +35,9 @@ from rewrites.values import Array, array_of, assign, input_of, is_op, name_of
 _ROWS = 16384
 _ROWS_PER_INPUT = 16
 _FEWEST_ROWS = 16
-# A gain compares the same rows in two models, so this many settle it.
-_ROWS_FOR_GAINS = 2048
+# A gain compares the same rows in two models, so few settle it where each output averages many errors. A large
+# layer takes as many rows as this many products allow. A small one needs all, as its channels may be rarely active.
+_PRODUCTS_FOR_GAINS, _FEWEST_ROWS_FOR_GAINS = 300_000_000, 512
 # GPTQ compensates errors only within runs of this many inputs, which bounds time and memory.
 _WIDEST_RUN_FOR_FINE, _WIDEST_RUN, _WIDEST_RUN_TO_RECONSTRUCT = 576, 1152, 5120
 
@@ -140,8 +141,9 @@ def _gather(
     moments = Moments(weights, runs if rounds else [], refits, method.rescales, threads)
     quota = math.ceil(rows_wanted(layer, method) / count)
     rng = np.random.default_rng([source.seed, source.ranks.rank])
+    for_gains = max(_PRODUCTS_FOR_GAINS // weights.size, _FEWEST_ROWS_FOR_GAINS)
     for exact, rounded, spanned in sampled_windows(layer, batches, quota, rng):
-        moments.add(exact, rounded, max(len(exact) * count // (spanned * _ROWS_FOR_GAINS), 1))
+        moments.add(exact, rounded, max(len(exact) * count // (spanned * for_gains), 1))
     return moments
 
 

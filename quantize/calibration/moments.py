@@ -58,7 +58,7 @@ class Moments:
             else:
                 self._cross += centred.mT @ (errors @ self.weights.mT)
         if self._powers is not None:
-            y = np.stack([x.every(stride_for_gains).rows(groups) @ self.weights.mT for x in (exact, rounded)])
+            y = np.stack([x.every(stride_for_gains).outputs(self.weights) for x in (exact, rounded)])
             self._powers[0] += y.shape[2]
             self._powers[1] += y.sum(axis=2, dtype=np.float64)
             self._powers[2] += np.einsum("xgro,xgro->xgo", y, y, dtype=np.float64)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from quantize.calibration.correction import Method, changes_rounding, correct_layers
 from quantize.calibration.equalization import equalize
 from quantize.calibration.language import Lessons, calibrate_language, is_for_language
-from quantize.calibration.layers import correctable_layers
+from quantize.calibration.layers import CorrectableLayer, correctable_layers
 from quantize.calibration.mixed_precision import narrow_to_budget
 from quantize.calibration.observers import NO_SURVEY
 from quantize.calibration.options import FINE_GRID_BITS, CalibrateOptions, CalibrationReport, Standing
@@ -35,6 +35,8 @@ logger = logging.getLogger("onnx_qat")
 
 # Each step uses at most this many samples.
 _SAMPLES_TO_MEASURE, _SAMPLES_TO_CORRECT, _SAMPLES_TO_RECONSTRUCT = 32, 128, 512
+# A mean error from n samples leaves at most 1/n of the error's variance as noise, so biases alone need fewer.
+_SAMPLES_FOR_BIASES = 64
 # The error that the activations may add, in the outputs' tolerances, for each attempt. The weights get the rest.
 _BUDGETS = (0.5, 0.12, 0.0)
 # An attempt that misses the tolerances takes the place of a faster one only if it has this much less error.
@@ -192,8 +194,8 @@ def _calibrate_weights(
     weights, layers = _adjustable(model.graph, Record.of(model.graph))[1], []
     searched = set_weight_ranges(model, weights, options.calibrator)
     if corrects or options.reconstruct:
-        limit = _SAMPLES_TO_RECONSTRUCT if options.reconstruct else _SAMPLES_TO_CORRECT
         layers = [layer for layer in correctable_layers(model.graph) if layer.weight in weights]
+        limit = _samples_to_correct(layers, options.reconstruct)
         layers = correct_layers(model, layers, Method(rounds_all=options.reconstruct), source.at_most(limit))
         searched += [layer.weight for layer in layers if changes_rounding(layer, options.reconstruct)]
     _stop_observing(model.graph, searched)
@@ -202,6 +204,14 @@ def _calibrate_weights(
         name_of(value): tensor.numpy() for value in parameters if (tensor := earlier[value]) is not None
     }
     return [layer.node.name or "" for layer in layers], uncorrected
+
+
+def _samples_to_correct(layers: list[CorrectableLayer], reconstructs: bool) -> int:
+    if reconstructs:
+        return _SAMPLES_TO_RECONSTRUCT
+    return (
+        _SAMPLES_TO_CORRECT if any(changes_rounding(each, False) for each in layers) else _SAMPLES_FOR_BIASES
+    )
 
 
 def _is_learned(quantizer: Quantizer, learned: set[str]) -> bool:

@@ -46,12 +46,23 @@ class Windows:
     def every(self, stride: int) -> Self:
         return replace(self, places=self.places[::stride])
 
+    def _taps(self) -> Array:
+        taps: Array = self.pixels[self.places]
+        taps[self.places < 0] = 0
+        return taps
+
     def rows(self, groups: int) -> Array:
         """Copy them out as [groups, rows, inputs]."""
-        taps = self.pixels[self.places]
-        taps[self.places < 0] = 0
-        by_group = taps.reshape(*self.places.shape, groups, -1).transpose(2, 0, 3, 1)
+        by_group = self._taps().reshape(*self.places.shape, groups, -1).transpose(2, 0, 3, 1)
         return np.ascontiguousarray(by_group).reshape(groups, len(self), -1)
+
+    def outputs(self, weights: Array) -> Array:
+        """Return their products with weights of shape [groups, outputs, inputs], as [groups, rows, outputs]."""
+        if weights.shape[:2] != (self.pixels.shape[1], 1):
+            return self.rows(len(weights)) @ weights.mT
+        # A depthwise layer is several times faster in the layout that the pixels have.
+        depthwise: Array = np.einsum("rtg,tg->rg", self._taps(), np.ascontiguousarray(weights[:, 0].T))
+        return depthwise.T[..., None]
 
     def add_moments(self, origin: Array, sums: Array, products: Array, threads: int) -> None:
         """Add to both arrays in place, as docs/operators.md says of AddWindowMoments."""

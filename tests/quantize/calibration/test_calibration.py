@@ -176,6 +176,8 @@ def test_a_convolution_is_its_windows_times_its_matrices(weight, x, attributes):
     np.testing.assert_allclose(
         np.einsum("gnck,gock->ngo", rows, matrices).reshape(wanted.shape), wanted, atol=1e-5
     )
+    outputs = windows.outputs(matrices.reshape(*matrices.shape[:2], -1))
+    np.testing.assert_allclose(outputs.swapaxes(0, 1).reshape(wanted.shape), wanted, atol=1e-5)
 
 
 @pytest.mark.parametrize("share", [1, 0.6], ids=["whole range", "clipped"])
