@@ -256,12 +256,12 @@ after_fork(_leave_the_parents_sessions)
 
 
 def _harmful_optimizers(model: ir.Model) -> list[str]:
-    """onnxruntime moves a Transpose past a cubic Resize, whose kernel then refuses the layout.
+    """onnxruntime moves a Transpose past a Resize that is cubic or has `axes`, which then fails.
 
     A default session escapes that where it folds the Resize first, which it cannot with weights that are fed.
     """
     resizes = (node for node in model.graph.all_nodes() if is_op(node, "Resize"))
-    if any(attribute(node, "mode") == "cubic" for node in resizes):
+    if any(attribute(node, "mode") == "cubic" or attribute(node, "axes") for node in resizes):
         return ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
     return []
 

@@ -11,11 +11,14 @@ namespace {
 constexpr size_t kStripWidth = 64, kStripDepth = 32;
 // A panel's block fits the first-level cache. Several are packed at once, to revisit the products less often.
 constexpr size_t kBlockDepth = 128, kPackedDepth = 4 * kBlockDepth;
+// Each run fills whole panels, so thousands of small groups are packed fewer windows at a time.
+constexpr size_t kMostPacked = 1 << 23;
 
 // Writes some channels of some windows as [window, tap, channel].
 void copy_strip(const WindowTable& w, size_t first, size_t depth, size_t channel, size_t width, float* to) {
-  const float* origin = w.origin + channel;
-  for (size_t i = first * w.taps; i < (first + depth) * w.taps; ++i, to += width) {
+  for (size_t i = first * w.taps, tap = 0; i < (first + depth) * w.taps; ++i, to += width) {
+    const float* origin = w.origin + tap * w.channels + channel;
+    tap = tap + 1 == w.taps ? 0 : tap + 1;
     if (w.places[i] < 0) {
       for (size_t c = 0; c < width; ++c) to[c] = -origin[c];
     } else {
@@ -71,8 +74,10 @@ class PackedWindows {
         machine_(machine),
         width_(machine.loops.panel_width),
         panels_(ceil_div(runs.length, width_)),
+        depth_(
+            std::clamp<size_t>(kMostPacked / (runs.groups * runs.runs * panels_ * width_), 1, kPackedDepth)),
         // An odd number of cache lines, or the panels of a window would compete for the same few.
-        panel_size_(kPackedDepth * width_ + 16),
+        panel_size_(depth_ * width_ + 16),
         packed_(runs.groups * runs.runs * panels_ * panel_size_),
         targets_(w_.taps * w_.channels),
         inputs_(panels_ * width_),
@@ -96,6 +101,8 @@ class PackedWindows {
     }
   }
 
+  size_t depth() const { return depth_; }
+
   void pack(size_t first, size_t depth) {
     Shares(depth, depth * targets_.size()).for_each(machine_.workers, [&](size_t, size_t k, size_t end) {
       for (; k < end; ++k) {
@@ -103,11 +110,12 @@ class PackedWindows {
         for (size_t tap = 0; tap < w_.taps; ++tap) {
           const int64_t place = w_.places[(first + k) * w_.taps + tap];
           const ptrdiff_t* targets = &targets_[tap * w_.channels];
+          const float* origin = w_.origin + tap * w_.channels;
           if (place < 0) {
-            for (size_t c = 0; c < w_.channels; ++c) to[targets[c]] = -w_.origin[c];
+            for (size_t c = 0; c < w_.channels; ++c) to[targets[c]] = -origin[c];
           } else {
             const float* from = w_.pixels + static_cast<size_t>(place) * w_.channels;
-            for (size_t c = 0; c < w_.channels; ++c) to[targets[c]] = from[c] - w_.origin[c];
+            for (size_t c = 0; c < w_.channels; ++c) to[targets[c]] = from[c] - origin[c];
           }
         }
       }
@@ -133,7 +141,7 @@ class PackedWindows {
   const WindowTable& w_;
   const Runs& runs_;
   const Machine& machine_;
-  size_t width_, panels_, panel_size_;
+  size_t width_, panels_, depth_, panel_size_;
   Scratch packed_;
   // The offsets of each [tap, channel] in `packed_`, of each input of a run there, and of the products' rows.
   std::vector<ptrdiff_t> targets_, inputs_, rows_, depths_;
@@ -166,8 +174,8 @@ void add_window_products(const WindowTable& windows, const Runs& runs, float* pr
     return add_depthwise_products(windows, products, machine);
   }
   PackedWindows packed(windows, runs, machine);
-  for (size_t first = 0; first < windows.count; first += kPackedDepth) {
-    const size_t depth = std::min(kPackedDepth, windows.count - first);
+  for (size_t first = 0; first < windows.count; first += packed.depth()) {
+    const size_t depth = std::min(packed.depth(), windows.count - first);
     packed.pack(first, depth);
     packed.add_products(depth, products);
   }

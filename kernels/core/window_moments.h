@@ -7,7 +7,8 @@
 
 namespace onnx_qat {
 
-// Input c * taps + t of window i is pixels[places[i][t]][c] - origin[c]. The pixel at a negative place is 0.
+// Input c * taps + t of window i is pixels[places[i][t]][c] - origin[t][c]. The pixel at a negative place is
+// 0.
 struct WindowTable {
   const float* pixels;
   size_t channels;

@@ -44,8 +44,9 @@ class AddWindowMoments : public Kernel {
     if (runs && (length != products.shape[3] || runs * length < inputs || (runs - 1) * length >= inputs))
       refuse("products of shape ", to_string(products.shape), " do not cover ", inputs, " inputs");
     const auto size = [](int64_t number) { return static_cast<size_t>(number); };
-    const WindowTable windows{pixels.data(),         size(channels), place,
-                              size(places.shape[0]), size(taps),     call.input(2).shaped({channels}).data()};
+    const WindowTable windows{pixels.data(), size(channels),
+                              place,         size(places.shape[0]),
+                              size(taps),    call.input(2).shaped({taps, channels}).data()};
     add_window_sums(windows, call.input(3).shaped({groups, inputs}).data<double>(), {loops_, call});
     if (products.size())
       add_window_products(windows, {size(groups), size(runs), size(length)}, products.data(), {loops_, call});

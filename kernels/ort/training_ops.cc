@@ -71,7 +71,6 @@ struct ScaleAndShift : Vectorized {
   }
 };
 
-// The sum, or the mean, over all axes but the last.
 Reduction reduction_named(const std::string& name) {
   if (name == "Sum" || name == "Mean") return Reduction::kSum;
   if (name == "SumSquare") return Reduction::kSumSquare;
@@ -80,6 +79,7 @@ Reduction reduction_named(const std::string& name) {
   refuse("there is no reduction '", name, "'");
 }
 
+// Reduces all axes but the last.
 class ReduceRows : public Vectorized {
  public:
   explicit ReduceRows(const Attributes& attributes)

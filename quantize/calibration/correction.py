@@ -143,7 +143,8 @@ def _gather(
     rng = np.random.default_rng([source.seed, source.ranks.rank])
     for_gains = max(_PRODUCTS_FOR_GAINS // weights.size, _FEWEST_ROWS_FOR_GAINS)
     for exact, rounded, spanned in sampled_windows(layer, batches, quota, rng):
-        moments.add(exact, rounded, max(len(exact) * count // (spanned * for_gains), 1))
+        expected_rows = len(exact) * count // spanned
+        moments.add(exact, rounded, stride_for_gains=max(expected_rows // for_gains, 1))
     return moments
 
 

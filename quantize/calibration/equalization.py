@@ -78,10 +78,11 @@ def equalize(
 
 def _of_tensor(channels: Figures, factors: Array | None, ceiling: float) -> Figures:
     """Return the figures of the whole tensor, after its channels were divided by the factors."""
-    low, high, power = channels
+    low, high, power, relevant_low = channels
     if factors is not None:
-        low, high, power = low / factors, np.minimum(high / factors, ceiling), power / np.square(factors)
-    return Figures(low.min(), high.max(), power.mean())
+        low, relevant_low, power = low / factors, relevant_low / factors, power / np.square(factors)
+        high = np.minimum(high / factors, ceiling)
+    return Figures(low.min(), high.max(), power.mean(), relevant_low.min())
 
 
 def best_factors(

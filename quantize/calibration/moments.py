@@ -37,19 +37,15 @@ class Moments:
 
     def add(self, exact: Windows, rounded: Windows, stride_for_gains: int = 1) -> None:
         """Accumulate the same rows of the float and the quantized model."""
-        (groups, outputs, inputs), taps = self.weights.shape, rounded.places.shape[1]
+        groups, outputs, inputs = self.weights.shape
         self.count += len(rounded)
         if self._origin is None:
             # Centring on the first batch's mean keeps the products precise when the mean is large.
-            self._origin = (
-                rounded.pixels[rounded.places[:, taps // 2]].mean(axis=0).repeat(taps).reshape(groups, -1)
-            )
-        for windows, sums, products in (
-            (rounded, self._inputs, self._all_products),
-            (exact, self._exact_inputs, self._all_products[:, :0]),
-        ):
-            windows.add_moments(self._origin.ravel()[::taps], sums, products, self._threads)
-            sums += len(windows) * self._origin.astype(np.float64)
+            sums = rounded.moments_about(np.zeros((groups, inputs), np.float32), self._threads)
+            self._origin = (sums / len(rounded)).astype(np.float32)
+        shift = len(rounded) * self._origin.astype(np.float64)
+        self._inputs += shift + rounded.moments_about(self._origin, self._threads, self._all_products)
+        self._exact_inputs += shift + exact.moments_about(self._origin, self._threads)
         if self._cross is not None:
             rows = rounded.rows(groups)
             centred, errors = rows - self._origin[:, None], exact.rows(groups) - rows

@@ -32,6 +32,8 @@ class Figures(NamedTuple):
     low: Array
     high: Array
     power: Array
+    # It lies above `low` where a partner makes the lowest values irrelevant.
+    relevant_low: Array
 
 
 @dataclass(frozen=True)
@@ -100,16 +102,17 @@ class Histogram:
 
 def _probe(
     model: ir.Model, quantizers: list[Quantizer], partners: Partners
-) -> tuple[ir.Model, Builder, list[ir.Value]]:
-    """Return the float model, a builder on it, and the tensor to measure for each quantizer."""
+) -> tuple[ir.Model, Builder, dict[Quantizer, tuple[ir.Value, ir.Value]]]:
+    """Return the float model, a builder on it, and each quantizer's input: whole, and as far as it is relevant."""
     measured = [*(q.x for q in quantizers), *partners.values()]
     probe = float_model(model, original=False, outputs=list(map(name_of, measured)))
     op, outputs = Builder(probe.graph, "measure"), list(probe.graph.outputs)
-    tensors = dict(zip(quantizers, outputs, strict=False))
+    tensors = {quantizer: (x, x) for quantizer, x in zip(quantizers, outputs, strict=False)}
     for quantizer, y in zip(partners, outputs[len(quantizers) :], strict=True):
         if quantizer in tensors:
-            tensors[quantizer] = op.Max(tensors[quantizer], op.Neg(op.Relu(y)))
-    return probe, op, list(tensors.values())
+            x = tensors[quantizer][0]
+            tensors[quantizer] = x, op.Max(x, op.Neg(op.Relu(y)))
+    return probe, op, tensors
 
 
 class RangeProbe:
@@ -123,51 +126,55 @@ class RangeProbe:
         partners: Partners = MappingProxyType({}),
     ) -> None:
         probe, op, tensors = _probe(model, list(axes), partners)
-        figures = {q: _figures(op, x, axes[q]) for q, x in zip(axes, tensors, strict=True)}
+        figures = {q: _figures(op, *tensors[q], axis) for q, axis in axes.items()}
         self._names = {q: list(map(name_of, values)) for q, values in figures.items()}
         self._program = source.open_probe(probe, [value for values in figures.values() for value in values])
 
     def batches(self, source: Source, include_zero: bool = True) -> Iterator[dict[Quantizer, Figures]]:
         for results in source.measure(self._program, "Measuring ranges"):
             yield {
-                quantizer: _checked(quantizer, include_zero, *(results[name] for name in names))
+                quantizer: _checked(quantizer, [results[name] for name in names], include_zero)
                 for quantizer, names in self._names.items()
             }
 
 
-def _checked(
-    quantizer: Quantizer, include_zero: bool, least: Array, greatest: Array, energy: Array, size: Array
-) -> Figures:
-    low, high = np.minimum(least, 0), np.maximum(greatest, 0)
+def _figures(op: Builder, x: ir.Value, relevant: ir.Value, axis: int | None) -> list[ir.Value]:
+    def gather(reduction: str, elements: ir.Value) -> ir.Value:
+        rank = rank_of(x) or 0
+        if axis is not None and rank >= 2:
+            # One node, which can also read a channels-last image.
+            return op.reduce(reduction, elements, [each for each in range(rank) if each != axis % rank])
+        if axis is not None and reduction == "ReduceSumSquare":
+            reduction, elements = "ReduceSum", op.Mul(elements, elements)
+        return Channels(x, axis).gather(op, reduction, elements)
+
+    least = gather("ReduceMin", x)
+    relevant_least = least if relevant is x else gather("ReduceMin", relevant)
+    return [least, gather("ReduceMax", x), gather("ReduceSumSquare", x), relevant_least, op.Size(x)]
+
+
+def _checked(quantizer: Quantizer, figures: list[Array], include_zero: bool) -> Figures:
+    low, high, energy, relevant_low, size = figures
+    if include_zero or not size:
+        low, high, relevant_low = np.minimum(low, 0), np.maximum(high, 0), np.minimum(relevant_low, 0)
     # ReduceMin may skip a NaN; a sum never does.
-    if np.isnan(energy).any() or np.isinf(low).any() or np.isinf(high).any():
+    if np.isnan(energy).any() or np.isinf(relevant_low).any() or np.isinf(high).any():
         raise QuantizeError(
             f"the float model computes NaN or infinity in '{quantizer.x.name}' on this data; check its scaling"
         )
-    if not include_zero and size:
-        low, high = least, greatest
-    return Figures(low, high, energy.astype(np.float64) * energy.size / max(int(size), 1))
+    return Figures(low, high, energy.astype(np.float64) * energy.size / max(int(size), 1), relevant_low)
 
 
-def observers_of(batches: Iterable[Mapping[Quantizer, Figures]]) -> dict[Quantizer, RangeObserver]:
+def observers_of(
+    batches: Iterable[Mapping[Quantizer, Figures]], only_relevant: bool = False
+) -> dict[Quantizer, RangeObserver]:
     observers: dict[Quantizer, RangeObserver] = defaultdict(RangeObserver)
     for batch in batches:
-        for quantizer, figures in batch.items():
-            observers[quantizer].update(*figures)
+        for quantizer, each in batch.items():
+            observers[quantizer].update(
+                each.relevant_low if only_relevant else each.low, each.high, each.power
+            )
     return dict(observers)
-
-
-def _figures(op: Builder, x: ir.Value, axis: int | None) -> list[ir.Value]:
-    channels, rank = Channels(x, axis), rank_of(x) or 0
-    if axis is not None and rank < 2:
-        pairs = ("ReduceMin", x), ("ReduceMax", x), ("ReduceSum", op.Mul(x, x))
-        return [*(channels.gather(op, *pair) for pair in pairs), op.Size(x)]
-    # One node each, which can also read a channels-last image.
-    others = None if axis is None else [each for each in range(rank) if each != axis % rank]
-    return [
-        *(op.reduce(kind, x, others) for kind in ("ReduceMin", "ReduceMax", "ReduceSumSquare")),
-        op.Size(x),
-    ]
 
 
 def count_histograms(
@@ -183,7 +190,7 @@ def count_histograms(
     like = [ir.val("", ir.DataType.INT64, [BINS])]
     figures = [
         op.custom("Histogram", x, like=like, min=low, max=high, bins=BINS).outputs[0]
-        for x, (low, high) in zip(tensors, spans, strict=True)
+        for (_, x), (low, high) in zip(tensors.values(), spans, strict=True)
     ]
     counts = np.zeros((len(spans), BINS), np.int64)
     for results in source.share().measure(source.open_probe(probe, figures), "Counting values"):

@@ -97,7 +97,7 @@ def set_activation_ranges(
     partners, axes = partners_of(quantizers, calibrator), {q: q.axis for q in quantizers}
     rest = replace(source, indices=[index for index in source.indices if index not in survey.indices])
     more = RangeProbe(model, axes, rest, partners).batches(rest) if quantizers and rest.indices else ()
-    observers = observers_of(itertools.chain(survey.batches, more))
+    observers = observers_of(itertools.chain(survey.batches, more), only_relevant=True)
     searched = [q for q in quantizers if _method_for(q, calibrator) in _SEARCHES and q.axis is None]
     maps = [q for q in quantizers if _method_for(q, calibrator) == "auto" and _is_feature_map(q)]
     histograms = count_histograms(model, {q: observers[q] for q in (*searched, *maps)}, source, partners)

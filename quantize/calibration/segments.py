@@ -8,15 +8,17 @@ import onnx_ir as ir
 
 from quantize.runtime.backend import Backend
 from quantize.runtime.cpu.channels_last import first_order, last_order
-from rewrites.builder import Builder
+from rewrites.builder import DOMAIN, Builder
 from rewrites.editing import replace_uses
+from rewrites.layers import LINEAR_OPS
 from rewrites.program import Copy, Program
 from rewrites.topology import bodies_of, reads
-from rewrites.values import Array, array_of, is_float, name_of
+from rewrites.values import Array, array_of, is_float, is_op, name_of
 
 # With at most this many bytes of weights, and as many in a batch, opening a session takes longer than using it.
 _SMALL_BYTES = 1 << 18
 _MOST_SHARED = 8
+_TAKE_WEIGHTS = (*LINEAR_OPS, "Abs", "Add", "Div", "Mul", "Sub", "LayerNormalization")
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class SegmentRunner:
         if max(weight_bytes, batch_bytes) > _SMALL_BYTES or any(map(bodies_of, segment.nodes)):
             fed, (program, names) = [], self._open(segment)
         else:
-            fed = list(filter(is_float, segment.initializers))
+            fed = list(filter(_is_weight, segment.initializers))
             segment = Segment(segment.nodes, [*segment.inputs, *fed], segment.outputs)
             key = self._structure_of(segment)
             # The one that was used last moves to the end.
@@ -104,6 +106,14 @@ class SegmentRunner:
             tuple(tuple(map(_attribute_key, node.attributes.values())) for node in segment.nodes),
             (len(segment.inputs), *map(numbers.get, segment.outputs)),
         )
+
+
+def _is_weight(initializer: ir.Value) -> bool:
+    """Whether it may be fed. Other operators, such as Resize, need some of their operands as constants."""
+    readers = initializer.consumers()
+    return is_float(initializer) and all(
+        node.domain == DOMAIN or is_op(node, *_TAKE_WEIGHTS) for node in readers
+    )
 
 
 def _attribute_key(attribute: ir.Attr) -> Hashable:

@@ -91,7 +91,7 @@ class Sweep:
             for value in reads(node):
                 self._awaited[value].discard(node)
         made = [value for node in nodes if makes_tensors(node) for value in node.outputs]
-        # So does a Constant, which the lowering must see.
+        # A Constant is not stored either, as the lowering must see its value.
         wanted = (
             v for v in made if v is target or (self._awaited.get(v) and not is_op(v.producer(), "Constant"))
         )

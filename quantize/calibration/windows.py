@@ -64,12 +64,18 @@ class Windows:
         depthwise: Array = np.einsum("rtg,tg->rg", self._taps(), np.ascontiguousarray(weights[:, 0].T))
         return depthwise.T[..., None]
 
-    def add_moments(self, origin: Array, sums: Array, products: Array, threads: int) -> None:
-        """Add to both arrays in place, as docs/operators.md says of AddWindowMoments."""
-        assert sums.flags.c_contiguous
+    def moments_about(self, origin: Array, threads: int, products: Array | None = None) -> Array:
+        """Return the sums of the rows less `origin`, both [groups, inputs], and add their products in place.
+
+        docs/operators.md has the layout of the products, under AddWindowMoments.
+        """
+        sums = np.zeros(origin.shape)
+        products = np.zeros((len(origin), 0, 0, 0), np.float32) if products is None else products
         assert products.flags.c_contiguous
-        feeds = {"pixels": self.pixels, "places": self.places, "origin": origin}
+        by_tap = origin.reshape(-1, self.places.shape[1]).T
+        feeds = {"pixels": self.pixels, "places": self.places, "origin": by_tap}
         _moments_program(threads).run(feeds | {"sums": sums, "products": products})
+        return sums
 
 
 def _shifted(places: Array, offsets: Array) -> Array:

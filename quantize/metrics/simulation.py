@@ -56,7 +56,9 @@ def errors_before_and_after(
 ) -> tuple[dict[str, OutputError], dict[str, OutputError]]:
     """Measure two states of a graph, with the same kind of error for each output."""
     exact = FloatOutputs()
-    first, second = (_simulated(each, batches(), backend, False, exact) for each in (before, after))
+    first, second = (
+        _simulated(each, batches(), backend, only_activations=False, exact=exact) for each in (before, after)
+    )
     return first.result(beside=second), second.result(beside=first)
 
 

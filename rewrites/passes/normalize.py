@@ -20,6 +20,7 @@ from rewrites.passes.simplify import (
     lower_early_group_norms,
     remove_no_ops,
     replace_qdq_by_clip,
+    resize_all_axes,
     simplify_average_pools,
 )
 from rewrites.passes.widen_floats import widen_floats
@@ -69,6 +70,7 @@ def simplify(model: ir.Model, variables: Collection[str] = ()) -> None:
     op = Builder(model.graph)
     replace_qdq_by_clip(op)
     give_layers_plain_biases(op)
+    resize_all_axes(op)
     prune(model.graph, keep=variables)
     infer_shapes(model)
     common.RemoveUnusedOpsetsPass()(model)

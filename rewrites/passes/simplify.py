@@ -8,7 +8,7 @@ import onnx_ir as ir
 from rewrites.builder import Builder
 from rewrites.editing import replace_value
 from rewrites.layers import BIAS, is_parameter
-from rewrites.values import array_of, assign, attribute, constant_of, input_of, is_op, optional_input
+from rewrites.values import array_of, assign, attribute, constant_of, input_of, is_op, optional_input, rank_of
 
 logger = logging.getLogger("onnx_qat")
 
@@ -45,6 +45,29 @@ def simplify_average_pools(graph: ir.Graph) -> None:
                 "SAME"
             ):
                 node.attributes.pop("count_include_pad", None)
+
+
+def resize_all_axes(op: Builder) -> None:
+    """Give a Resize a scale or a size for every axis. onnxruntime misreads `axes` beside an integer convolution."""
+    found = [node for node in op.graph if is_op(node, "Resize") and "axes" in node.attributes]
+    for node in found:
+        x, sizes, axes = input_of(node, 0), optional_input(node, 3), list(attribute(node, "axes"))
+        scales, rank = constant_of(optional_input(node, 2)), rank_of(x)
+        if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
+            continue
+        if sizes is None and scales is not None and rank is not None:
+            whole = np.ones(rank, np.float32)
+            whole[axes] = scales
+            node.replace_input_with(2, op.initializer(f"{node.name}/scales", whole))
+        elif sizes is not None and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
+            with op.scope(node.name or ""):
+                node.replace_input_with(3, op.ScatterElements(op.Shape(x), axes, sizes))
+        else:
+            continue
+        node.replace_input_with(1, None)
+        del node.attributes["axes"]
+    if found:
+        op.graph.sort()
 
 
 def lower_early_group_norms(model: ir.Model) -> None:

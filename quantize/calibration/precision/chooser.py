@@ -127,7 +127,9 @@ class PrecisionChooser:
 
     @cached_property
     def _planned_error(self) -> float:
-        return worst_excess(errors_on(self._model, self._held_out, True, self._float_outputs))
+        return worst_excess(
+            errors_on(self._model, self._held_out, only_activations=True, exact=self._float_outputs)
+        )
 
     @cached_property
     def _costs(self) -> Costs:

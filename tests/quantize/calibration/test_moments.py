@@ -31,6 +31,7 @@ def plain_rows(pixels, places, groups):
         (83, 9, 83, 9, 70),
         (3, 25, 3, 25, 33),
         (16, 9, 16, 5, 40),
+        (1200, 1, 600, 2, 300),
     ],
 )
 def test_means_and_covariances_are_numpys(channels, taps, groups, length, count, fresh_kernel):
@@ -64,6 +65,16 @@ def test_a_large_mean_costs_no_precision():
     np.testing.assert_allclose(got, np.cov(x.T.astype(np.float64)), atol=0.005)
 
 
+def test_a_tap_that_reads_only_padding_has_no_variance():
+    x, places = np.float32(60) + normal(0, 100, 16, scale=0.01), np.full((100, 9), -1)
+    places[:, 4] = np.arange(100)
+    moments = Moments(normal(1, 16, 1, 9), [slice(0, 9)], False, False)
+    moments.add(Windows(x, places), Windows(x, places))
+    covariances = next(moments.covariances(True, 0))
+    np.testing.assert_array_equal(covariances[:, 0, 1:4], 0)
+    assert (np.linalg.eigvalsh(covariances) > 0).all()
+
+
 def test_joined_batches_keep_their_rows_and_their_padding():
     parts = [Windows(normal(seed, 4 + seed, 2), np.array([[0, -1], [3, 1]])) for seed in range(3)]
     wanted = np.concatenate([plain_rows(each.pixels, each.places, 1) for each in parts], axis=1)
@@ -77,4 +88,4 @@ def test_joined_batches_keep_their_rows_and_their_padding():
 def test_the_kernel_refuses_what_would_overrun_its_arrays(last_place, products, complaint):
     rows = Windows(normal(0, 4, 3), np.array([[0, last_place]]))
     with pytest.raises(QuantizeError, match=complaint):
-        rows.add_moments(np.zeros(3, "f"), np.zeros((1, 6)), np.zeros(products, "f"), 1)
+        rows.moments_about(np.zeros((1, 6), "f"), 1, np.zeros(products, "f"))

@@ -6,7 +6,7 @@ from quantize import Session
 from quantize.calibration import sweep
 from quantize.calibration.activation_store import ActivationStore
 from quantize.calibration.equalization import equalize
-from quantize.calibration.ranges import set_activation_ranges
+from quantize.calibration.ranges import partners_of, set_activation_ranges
 from quantize.calibration.source import Source
 from quantize.data import DataOptions, open_samples
 from quantize.data.signature import signature_of
@@ -16,7 +16,7 @@ from quantize.graph.quantizer import quantizers_in
 from quantize.runtime.cpu.backend import CpuBackend
 from quantize.runtime.progress import QUIET
 from rewrites.values import find_values, required_inputs
-from tests.support import normal, parse, run_plain, with_outputs
+from tests.support import normal, parse, run_plain, sqnr_db, with_outputs
 
 
 class CountingBackend(CpuBackend):
@@ -97,3 +97,46 @@ def test_memory_is_reused_only_when_no_view_of_it_is_left(tmp_path):
     np.testing.assert_array_equal(view, first.T[3:])
     del view
     assert store.copy(second).ctypes.data == address != held.ctypes.data
+
+
+def test_the_survey_knows_how_far_a_residual_input_matters():
+    data, model = {"x": normal(4, 32, 3, 6, 5)}, quantize.create_training_graph(residual_network())
+    activations, source = [q for q in quantizers_in(model.graph) if not q.is_weight], source_of(model, data)
+    partners = partners_of(activations, "auto")
+    set_activation_ranges(
+        model, activations, "auto", source, equalize(model, activations, partners, source)[1]
+    )
+    surveyed = [q.stored_range() for q in activations]
+    set_activation_ranges(model, activations, "auto", source)
+    assert partners
+    np.testing.assert_allclose(surveyed, [q.stored_range() for q in activations], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("resize", "opset"),
+    [
+        ("Resize (r, none, scales)", 13),
+        ("Resize (r, none, none, sizes)", 17),
+        ("Resize <axes = [2, 3]> (r, , sides)", 18),
+        ("Resize <axes = [3, -2]> (r, , , lengths)", 18),
+    ],
+)
+def test_a_resize_between_small_layers(resize, opset):
+    model = parse(
+        f"""g (float[2, 3, 4, 4] x) => (float[2, 4, 8, 8] y) <int64[4] sizes = {{2, 4, 8, 8}}>
+        {{ a = Conv (x, u) r = Relu (a) b = {resize} y = Conv (b, v) }}""",
+        opset,
+        **{
+            "u": normal(0, 4, 3, 1, 1),
+            "v": normal(1, 4, 4, 1, 1),
+            "none": [],
+            "scales": [1.0, 1, 2, 2],
+            "lengths": [8, 8],
+            "sides": [2.0, 2],
+        },
+    )
+    exported, fresh = (
+        quantize.quantize_model(model, {"x": normal(2, 32, 3, 4, 4)}),
+        {"x": normal(3, 2, 3, 4, 4)},
+    )
+    assert sqnr_db(run_plain(model, fresh)[0], run_plain(exported, fresh)[0]) > 25
