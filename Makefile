@@ -47,7 +47,8 @@ sanitize: setup
 	cmake --build build/sanitize --parallel 2
 	ONNX_QAT_KERNELS=build/sanitize/onnx_qat_kernels.so ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	$(BIN)/python -m pytest -q --full --capture=sys tests/quantize/operators tests/quantize/runtime/cpu
+	$(BIN)/python -m pytest -q --full --capture=sys tests/quantize/operators tests/quantize/runtime/cpu \
+	  tests/quantize/calibration/test_moments.py
 
 # ORT_INCLUDE is a folder that holds onnxruntime_c_api.h.
 abi:

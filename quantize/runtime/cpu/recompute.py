@@ -16,8 +16,8 @@ from rewrites.builder import DOMAIN, Builder
 from rewrites.topology import bodies_of, nodes_behind
 from rewrites.values import attribute, input_of, is_op, producer_of, static_shape
 
-# Below this the tensors stay in the caches, where a second pass would cost more than it saves.
-LEAST_SAVING_BYTES = 128 << 20
+# The second pass takes up to a tenth of a step, which less memory than this is not worth.
+LEAST_SAVING_BYTES = 512 << 20
 _WEIGHT_OPS = ("Mul", "Reshape", "Slice", "Transpose")
 
 
