@@ -19,7 +19,6 @@ enum class Formula {
 };
 
 constexpr float kLargestFloat8 = 448.0f;
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // Consecutive elements. They all belong to `slot`, or, if interleaved, to consecutive slots from there.
 struct Run {

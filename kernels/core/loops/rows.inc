@@ -59,6 +59,7 @@ void fold_rows(const float* x, size_t rows, size_t stride, size_t columns, float
 
 ONNX_QAT_FLAT void reduce_rows(Reduction kind, const float* x, size_t rows, size_t stride, size_t columns,
                                float* y) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
   const auto fold = [=](float start, auto term, auto join) {
     fold_rows(x, rows, stride, columns, y, start, term, join);
   };
