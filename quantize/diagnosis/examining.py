@@ -31,8 +31,8 @@ from rewrites.values import Array
 _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 128
 # Each layer's ablation takes a run of the whole float model, so only this many of the likeliest are ablated.
 _MOST_SWITCHED = 400
-# Making an element of a tensor costs about as much as this many multiplications in a layer.
-_WORK_PER_ELEMENT = 30
+# Making a tensor, and each of its elements, costs about as much as this many multiplications in a layer.
+_WORK_PER_TENSOR, _WORK_PER_ELEMENT = 10_000, 30
 _LARGEST_BATCH, _BATCH_BYTES = 32, 64e6
 
 
@@ -126,7 +126,7 @@ def _batches(
     samples: Samples, parts: list[Part], example: Mapping[ir.Value, Array], rows: int, options: ExamineOptions
 ) -> list[Batch]:
     """Choose the samples and batch them, within the budgets. `example` holds the tensors for `rows` samples."""
-    work = _WORK_PER_ELEMENT * sum(array.size for array in example.values())
+    work = sum(_WORK_PER_TENSOR + _WORK_PER_ELEMENT * array.size for array in example.values())
     for layer in (part.layer for part in parts if part.layer and not part.layer.is_table):
         if (result := example.get(after_clamps(layer.end))) is not None:
             work += result.size * math.prod(layer.shape[2:])

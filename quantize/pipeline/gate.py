@@ -29,6 +29,8 @@ Metric: TypeAlias = Callable[[ort.InferenceSession], float]
 _METRIC_DROP = 0.01
 # This budget, a fifth of that of `compare`, is enough to find the worst layers.
 _MULTIPLICATIONS = 3e11
+# The worst layers are named only if they do this share of the damage together.
+_LEAST_SHARE_TO_NAME = 0.05
 # A decoder drifts if its KL divergence on a long sequence is this many times the usual one, and at least so high.
 _DRIFT_FACTOR, _LEAST_DRIFT = 5, 0.05
 _flag = partial(Flag, "gate", is_share=True)
@@ -199,6 +201,8 @@ class Gate:
         except QuantizeError:
             found = Diagnosis()
         worst = found.culprits() or found.by_damage()[:3]
+        if worst and sum(each.damage_share or 0 for each in worst) < _LEAST_SHARE_TO_NAME:
+            return f"; the damage is spread over many layers; {remedy}"
         shares = ", ".join(f"'{shortened(each.name)}' ({each.damage_share:.0%})" for each in worst)
         where = f"; most damage comes from {shares}" if worst else ""
         return f"{where}; {remedy}"

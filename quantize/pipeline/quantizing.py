@@ -217,10 +217,10 @@ def _remedy(options: QuantizeOptions, predicts_tokens: bool) -> str:
         return "try more bits, a --block-size of 32 or 16, or --reconstruct"
     if is_coarse:
         flags = "more samples and --steps" if options.calibration.reconstruct else "--reconstruct or --steps"
-        return f"give those layers more bits in a --plan, or try {flags}"
+        return f"give the worst layers more bits in a --plan, or try {flags}"
     if rewriting.activation_bits is not None:
         return "leave out --activation-bits, so that each layer gets the precision that it needs"
-    return "try --skip on those layers, more samples, or --steps"
+    return "try --skip on the worst layers, more samples, or --steps"
 
 
 def _some_of(indices: list[int], samples: Samples, seed: int) -> list[int]:

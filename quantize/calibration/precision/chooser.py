@@ -99,16 +99,20 @@ class PrecisionChooser:
 
     def choose(self, budget: float) -> Choice:
         """Return the fastest choice whose activations add at most this many tolerances of error."""
-        # If the graph is good as planned, only the time can be a reason to change it, and that needs no gradients.
-        is_good = budget > 0 and self._planned_error <= budget
         if self._target.conventions.integers_everywhere:
-            return Choice(
-                frozenset(self.structure.layers), {}, frozenset() if is_good else self._wide(budget)
-            )
-        errors: Errors = {name: {"static": 0.0} for name in self._quantizers} if is_good else self._errors
-        return Problem(
-            self.structure, self._costs, errors, self._pinned_layers, self._pinned_junctions
-        ).solve(budget)
+            wide = frozenset() if self._is_good_as_planned(budget) else self._wide(budget)
+            return Choice(frozenset(self.structure.layers), {}, wide)
+        # The errors take a backward pass. They matter only if integers save time, and err too much.
+        fastest = self._problem({name: {"static": 0.0} for name in self._quantizers}).solve(budget)
+        if not fastest.integer_layers or self._is_good_as_planned(budget):
+            return fastest
+        return self._problem(self._errors).solve(budget)
+
+    def _is_good_as_planned(self, budget: float) -> bool:
+        return budget > 0 and self._planned_error <= budget
+
+    def _problem(self, errors: Errors) -> Problem:
+        return Problem(self.structure, self._costs, errors, self._pinned_layers, self._pinned_junctions)
 
     def error_of(self, finished: ir.Model) -> float:
         """Return the error of a calibrated copy of the model on the held-out samples, in tolerances."""
@@ -167,7 +171,7 @@ class PrecisionChooser:
 
     def _can_widen(self, name: str, layers: list[str]) -> bool:
         """onnxruntime rounds a matrix product's 16-bit input to 8 bits again, which no simulation would show."""
-        has_product = any(node.name in layers and is_op(node, "Gemm", "MatMul") for node in self._model.graph)
+        has_product = any(self.structure.layers[layer].is_product for layer in layers)
         is_rounded_again = has_product and self._target.conventions.runs_in_onnxruntime
         return self._quantizers[name].width_is_free and not is_rounded_again
 

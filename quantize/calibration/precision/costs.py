@@ -39,7 +39,7 @@ _CONVERSION, _LAYOUT, _ELEMENTWISE, _INTEGER_ELEMENTWISE = 12, 12, 8, 6
 _BESIDE_POOL = 18
 # Finding and applying the row scales of a dynamic quantizer, for each element of the input and of the result.
 _DYNAMIC_INPUT, _DYNAMIC_RESULT = 30, 25
-# Starting any node.
+# Starting any node, and what an integer kernel takes to start beyond a float one.
 _NODE = 5000
 # onnxruntime's time for each product with a 16-bit input.
 _WIDE_PRODUCT = 1.35
@@ -120,7 +120,8 @@ class Costs:
         gain = (1 - _INTEGER_PRODUCT) * (work.products + _FLOAT_WEIGHT * work.weights)
         if not self._is_timed:
             return gain + 1
-        return gain - _INTEGER_RESULT * work.results if work.loss is None else -work.loss * work.results
+        saving = gain - _INTEGER_RESULT * work.results if work.loss is None else -work.loss * work.results
+        return saving - _NODE * self._rows
 
     def _pass(self, name: str, cost: float) -> float:
         return cost * self._elements[name] + _NODE * self._rows if self._is_timed else 0.0

@@ -33,6 +33,7 @@ class IntegerLayer:
     # The quantizers of the activations that its kernel reads, and of the one that it writes, if it does.
     inputs: tuple[str, ...]
     output: str | None
+    is_product: bool
 
     @property
     def quantizers(self) -> tuple[str, ...]:
@@ -118,7 +119,8 @@ def _integer_layer(node: ir.Node, target: Target) -> IntegerLayer | None:
     reader = only_reader(after_clamps(node.outputs[0]))
     writes = reader is not None and is_quantizer(reader) and is_op(node, *target.integer_outputs)
     output = reader.name if reader is not None and writes else None
-    return IntegerLayer(node.name or "", tuple(dict.fromkeys(map(name_of_quantizer, inputs))), output)
+    names = tuple(dict.fromkeys(map(name_of_quantizer, inputs)))
+    return IntegerLayer(node.name or "", names, output, is_product=is_op(node, "Gemm", "MatMul"))
 
 
 def _links(graph: ir.Graph) -> "nx.Graph[ir.Value]":

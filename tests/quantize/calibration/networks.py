@@ -48,3 +48,12 @@ def uneven_tokens(width=256):
 def tokens(count, seed=0, width=256):
     sizes = np.random.default_rng(seed).permuted(np.tile(np.geomspace(1e-3, 1, 8), (count, 1)), axis=1)
     return {"x": (normal(seed + 50, count, 8, width) * sizes[..., None]).astype(np.float32)}
+
+
+def deep_chain(layers, width):
+    """Its layers nearly pass their inputs on, so each does the same small damage."""
+    nodes = " ".join(f"p{i} = Gemm (x{i}, w{i}, b{i}) x{i + 1} = Relu (p{i})" for i in range(layers))
+    weights = {f"w{i}": np.eye(width) + 0.002 * normal(i, width, width) for i in range(layers)}
+    biases = {f"b{i}": 0.002 * normal(layers + i, width) for i in range(layers)}
+    signature = f"g (float[N, {width}] x0) => (float[N, {width}] x{layers})"
+    return parse(f"{signature} {{ {nodes} }}", **weights, **biases)

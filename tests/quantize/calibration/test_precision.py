@@ -10,7 +10,14 @@ from quantize.calibration.moments import Moments
 from quantize.calibration.precision.solver import _best_closure
 from quantize.calibration.windows import Windows
 from quantize.graph.modes import float_model
-from tests.quantize.calibration.networks import FUNCTIONS, pictures, tokens, uneven_stem, uneven_tokens
+from tests.quantize.calibration.networks import (
+    FUNCTIONS,
+    deep_chain,
+    pictures,
+    tokens,
+    uneven_stem,
+    uneven_tokens,
+)
 from tests.support import as_proto, count_kernels, initializers, normal, parse, run_plain, sqnr_db
 
 
@@ -220,3 +227,9 @@ def test_an_average_pool_gets_no_integer_kernel():
     )
     kernels = count_kernels(quantize.quantize_model(model, pictures(24), activation_bits=8))
     assert (kernels["QLinearConv"], kernels["QLinearAveragePool"]) == (2, 0)
+
+
+@pytest.mark.parametrize(("width", "layers", "kernels"), [(48, 50, 0), (256, 2, 2)])
+def test_a_product_that_gains_less_than_its_integer_kernel_takes_to_start_stays_float(width, layers, kernels):
+    exported = quantize.quantize_model(deep_chain(layers, width), normal(0, 24, width), min_agreement=0)
+    assert count_kernels(exported)["QGemm"] == kernels

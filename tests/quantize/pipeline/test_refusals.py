@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import quantize
-from tests.quantize.calibration.networks import pictures, uneven_stem
+from tests.quantize.calibration.networks import deep_chain, pictures, uneven_stem
 from tests.support import count_ops, images, normal, parse, plain_session, run_plain, small_cnn, sqnr_db
 
 QUANTIZE = "quantize float.onnx --data data.npz -o small.onnx"
@@ -53,6 +53,14 @@ def test_a_file_that_is_far_from_float_replaces_nothing(given, run, folder):
     with pytest.raises(quantize.AccuracyError, match="far from") as raised:
         quantize.quantize_model("float.onnx", "data.npz", calibrator="minmax")
     assert raised.value.comparison.far_outputs == ["y"]
+
+
+@pytest.mark.full
+def test_no_layer_is_blamed_for_damage_that_all_share(caplog):
+    data = normal(0, 24, 8)
+    quantize.quantize_model(deep_chain(300, 8), data, activation_bits=4, calibrator="minmax")
+    assert "spread over many layers" in caplog.text
+    assert "most damage" not in caplog.text
 
 
 @pytest.mark.parametrize(
