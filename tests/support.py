@@ -9,6 +9,8 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
+from rewrites.builder import Builder
+
 
 def parse(graph, opset=17, **weights):
     """A ModelProto from a graph in ONNX's text form. Python floats and float64 weights become float32."""
@@ -39,6 +41,20 @@ def as_proto(model):
     return model if isinstance(model, onnx.ModelProto) else onnx.load(model)
 
 
+def _with_unshared_weights(model):
+    """Under `x64quantprecision` on AVX2, onnxruntime fails to load a weight that two layers read."""
+    model = ir.from_proto(as_proto(model))
+    op = Builder(model.graph, "unshared")
+    for node in list(model.graph):
+        if node.op_type == "DequantizeLinear" and all(x.is_initializer() for x in node.inputs):
+            for reader, index in node.outputs[0].uses()[1:]:
+                copies = [op.initializer("copy", x.const_value.numpy()) for x in node.inputs]
+                attributes = {name: each.value for name, each in node.attributes.items()}
+                reader.replace_input_with(index, op.DequantizeLinear(*copies, **attributes))
+    model.graph.sort()
+    return model
+
+
 def plain_session(model, optimize=True, save_to=None, never_saturates=False):
     """onnxruntime as anyone has it, without our library."""
     options = ort.SessionOptions()
@@ -48,6 +64,7 @@ def plain_session(model, optimize=True, save_to=None, never_saturates=False):
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if never_saturates:
         options.add_session_config_entry("session.x64quantprecision", "1")
+        model = _with_unshared_weights(model)
     if save_to:
         options.optimized_model_filepath = str(save_to)
     return ort.InferenceSession(as_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])

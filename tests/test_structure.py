@@ -10,19 +10,8 @@ import quantize
 ROOT = Path(__file__).parents[1]
 # docs/architecture.md says what each is for.
 LAYERS = [
-    *(
-        "blas_threads",
-        "native",
-        "operators",
-        "data",
-        "runtime",
-        "graph",
-        "metrics",
-        "targets",
-        "planning",
-        "optim",
-    ),
-    *("calibration", "training", "reconstruction", "exporting", "diagnosis", "pipeline", "report"),
+    *("blas_threads", "native", "operators", "data", "runtime", "graph", "metrics", "targets", "planning"),
+    *("optim", "calibration", "training", "reconstruction", "exporting", "diagnosis", "pipeline", "report"),
     *("quant_ops", "raw_ops", "api", "cli", "__main__"),
 ]
 
@@ -71,7 +60,7 @@ def test_every_module_is_in_a_layer():
     modules = [module for module in import_graph() if module.startswith("quantize.")]
     assert set(map(place_of, modules)) == set(LAYERS)
     loose = {path.stem for path in (ROOT / "quantize").glob("*.py")}
-    assert loose == {"__init__", "__main__", "native", "quant_ops", "raw_ops"}
+    assert loose == {"__init__", "__main__", "blas_threads", "native", "quant_ops", "raw_ops"}
 
 
 def test_the_folders_of_tests_mirror_the_source():

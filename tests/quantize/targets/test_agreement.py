@@ -3,7 +3,6 @@
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime as ort
 import pytest
 
 import quantize
@@ -66,13 +65,6 @@ def assert_each_node_agrees(graph, exported, data):
         assert (np.abs(array - numbers) <= step + 1e-5 * np.abs(numbers).max()).all(), name
 
 
-def run_without_saturation(model, data):
-    """With all optimizations, as on a processor with VNNI."""
-    options = ort.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    return ort.InferenceSession(as_proto(model).SerializeToString(), options).run(None, data)[0]
-
-
 @pytest.mark.covering
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("name", MODELS)
@@ -87,7 +79,7 @@ def test_layer_by_layer_within_one_step(name, setting):
     assert_each_node_agrees(graph, quantize.load(exported), data)
     (got,) = run_plain(exported, data, optimize=False)
     assert sqnr_db(next(iter(quantize.Session(graph).run(data).values())), got) > 40
-    assert sqnr_db(got, run_without_saturation(exported, data)) > 25
+    assert sqnr_db(got, plain_session(exported, never_saturates=True).run(None, data)[0]) > 25
     assert sqnr_db(run_plain(make(), data)[0], got) > (
         8 if "narrow" in setting or "blocks" in setting else 14
     )
