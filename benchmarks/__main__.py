@@ -51,7 +51,7 @@ def main() -> None:
         for work in (works[key] for key in _MODELS if key in works):
             command.against_quantize_static(work, options.rounds)
     if "chain" in options.only:
-        command.deep_chain()
+        command.deep_chains()
 
 
 if __name__ == "__main__":

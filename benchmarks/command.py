@@ -43,13 +43,20 @@ def against_quantize_static(work: Workload, rounds: int) -> None:
     print(f"  ours over theirs: {ratio(seconds['onnx-qat'], seconds['quantize_static'])}")
 
 
-def deep_chain() -> None:
-    """Its layers are so small that the time goes to handling the graph."""
+def deep_chains() -> None:
+    """Their layers are so small that the time goes to handling the graph."""
+    print(f"\nQuantizing a chain of {_LAYERS} layers of width {_WIDTH}, CPU time")
+    for name, spread in (("ends close to float", 0.0001), ("ends far, and is diagnosed", 0.002)):
+        print(f"  {name:32}{_seconds_for_chain(spread):8.0f} s")
+
+
+def _seconds_for_chain(spread: float) -> float:
+    """Each layer passes its input on, but for noise of this spread, most of which the rounding loses."""
     rng, x = np.random.default_rng(0), ir.val("x", ir.DataType.FLOAT, ["N", _WIDTH])
     op = Builder(ir.Graph([x], [], nodes=[], opset_imports={"": 17}, name="chain"))
     for _ in range(_LAYERS):
-        weight = np.eye(_WIDTH) + 0.002 * rng.normal(size=(_WIDTH, _WIDTH))
-        bias = 0.002 * rng.normal(size=_WIDTH)
+        weight = np.eye(_WIDTH) + spread * rng.normal(size=(_WIDTH, _WIDTH))
+        bias = spread * rng.normal(size=_WIDTH)
         x = op.Relu(
             op.Gemm(x, op.initializer("w", np.float32(weight)), op.initializer("b", np.float32(bias)))
         )
@@ -58,8 +65,6 @@ def deep_chain() -> None:
         model, data, output = (Path(folder, name) for name in ("model.onnx", "x.npy", "quantized.onnx"))
         ir.save(ir.Model(op.graph, ir_version=8), model)
         np.save(data, np.float32(rng.normal(size=(64, _WIDTH))))
-        # The rounding errors of so many layers add up, which does not matter here.
-        seconds = _cpu_seconds(
+        return _cpu_seconds(
             ["quantize", "quantize", model, "--data", data, "-o", output, "--min-agreement", 0]
         )
-    print(f"\nQuantizing a chain of {_LAYERS} layers of width {_WIDTH} takes {seconds:.0f} s of CPU time")

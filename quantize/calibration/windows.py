@@ -21,6 +21,7 @@ LayerInputs = tuple[Array, Array, Array | None]
 
 # Batches with fewer pixels are joined, as adding to a covariance would take longer than computing what to add.
 _PIXELS_AT_ONCE = 1024
+_ELEMENTS_IN_CACHE = 1 << 18
 _OPSET, _IR_VERSION = 17, 8
 
 
@@ -47,7 +48,7 @@ class Windows:
         return replace(self, places=self.places[::stride])
 
     def _taps(self) -> Array:
-        taps: Array = self.pixels[self.places]
+        taps: Array = self.pixels.take(self.places, axis=0)
         taps[self.places < 0] = 0
         return taps
 
@@ -60,9 +61,11 @@ class Windows:
         """Return their products with weights of shape [groups, outputs, inputs], as [groups, rows, outputs]."""
         if weights.shape[:2] != (self.pixels.shape[1], 1):
             return self.rows(len(weights)) @ weights.mT
-        # A depthwise layer is several times faster in the layout that the pixels have.
-        depthwise: Array = np.einsum("rtg,tg->rg", self._taps(), np.ascontiguousarray(weights[:, 0].T))
-        return depthwise.T[..., None]
+        # A depthwise layer is several times faster in the layout that the pixels have, and within the cache.
+        by_tap = np.ascontiguousarray(weights[:, 0].T)
+        step = max(_ELEMENTS_IN_CACHE // by_tap.size, 1)
+        parts = (replace(self, places=self.places[row : row + step]) for row in range(0, len(self), step))
+        return np.concatenate([np.einsum("rtg,tg->rg", each._taps(), by_tap) for each in parts]).T[..., None]
 
     def moments_about(self, origin: Array, threads: int, products: Array | None = None) -> Array:
         """Return the sums of the rows less `origin`, both [groups, inputs], and add their products in place.
