@@ -18,7 +18,7 @@ import onnxruntime as ort
 from rewrites.errors import QuantizeError, one_line
 from rewrites.processes import after_fork, default_threads, new_session
 from rewrites.skeleton import large_initializers, skeleton_of
-from rewrites.values import Array, attribute, is_op, name_of
+from rewrites.values import Array, attribute, input_of, is_op, name_of
 
 _FATAL_ONLY = 4
 _CACHE_LINE = 64
@@ -259,10 +259,12 @@ def _harmful_optimizers(model: ir.Model) -> list[str]:
     """onnxruntime moves a Transpose past a Resize that is cubic or has `axes`, which then fails.
 
     A default session escapes that where it folds the Resize first, which it cannot with weights that are fed.
+    It also quantizes a transposed weight once more, and then cannot fuse the Transpose into its product.
     """
-    resizes = (node for node in model.graph.all_nodes() if is_op(node, "Resize"))
-    if any(attribute(node, "mode") == "cubic" or attribute(node, "axes") for node in resizes):
-        return ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
+    for node in model.graph.all_nodes():
+        fails = is_op(node, "Resize") and (attribute(node, "mode") == "cubic" or attribute(node, "axes"))
+        if fails or (is_op(node, "Transpose") and is_op(input_of(node, 0).producer(), "DequantizeLinear")):
+            return ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
     return []
 
 

@@ -15,8 +15,9 @@ import onnx_ir as ir
 from quantize.graph.dataflow import readers_of_weight
 from quantize.graph.quantizer import add_fixed_quantizer, quantizers_in
 from quantize.operators.grid import NUMPY, Grid
+from rewrites.autodiff import stop_gradient
 from rewrites.builder import Builder
-from rewrites.values import Array, attribute, input_of, is_op
+from rewrites.values import Array, attribute, input_of, is_op, producer_of
 
 # Node metadata of the last Mul.
 _MARK = "onnx_qat.row_scale"
@@ -34,6 +35,8 @@ def add_dynamic_quantizer(op: Builder, x: ir.Value, grid: Grid, name: str) -> ir
     """Return x with each row quantized to its own largest magnitude."""
     with op.scope(name):
         largest = op.Max(op.reduce("ReduceMax", op.Abs(x), [-1], keepdims=True), _SMALLEST_SCALE)
+        # Its gradient would be only the rounding's noise, which takes many passes over x to find.
+        stop_gradient(producer_of(largest))
         quantizer = add_fixed_quantizer(op, op.Div(x, largest), grid, *_unit_range(grid), name)
         product = op.node("Mul", quantizer.y, largest)
     product.metadata_props[_MARK] = "1"

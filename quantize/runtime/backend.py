@@ -92,7 +92,7 @@ class Backend:
     def after_gradients(
         self, op: Builder, forward: Collection[ir.Node], gradients: Iterable[ir.Value]
     ) -> None:
-        """Rewrite a backward pass, in place, so that it needs less memory."""
+        """Rewrite a differentiated graph, in place, so that it needs less memory or time."""
 
     def schedule(self, graph: ir.Graph, urgent: Collection[ir.Node]) -> None:
         """Order the graph so that the urgent nodes run early, if that is faster on this backend."""

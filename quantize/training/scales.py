@@ -19,9 +19,10 @@ from quantize.operators.grid import NUMPY
 from quantize.optim.gains import GAIN, gain_name
 from quantize.optim.optimizers import LearningRate
 from rewrites.builder import Builder
-from rewrites.editing import prune, replace_value
+from rewrites.editing import prune, replace_node, replace_value
 from rewrites.mapped import Spill, release_pages
-from rewrites.values import Array, array_of, name_of, rank_of
+from rewrites.products import scale_product
+from rewrites.values import Array, array_of, attribute, input_of, is_op, name_of, rank_of
 
 # A scale changes by a share of itself, which is at most this over the grid's number of steps.
 _RATE = 0.006
@@ -68,6 +69,8 @@ def with_frozen_levels(
         if name_of(quantizer.source) not in frozen:
             rate = _RATE / grid.steps if learning_rate is None else learning_rate
             rates[name] = LearningRate(np.array(rate), normalized=learning_rate is None)
+        if quantizer.blocks is None:
+            _scale_results(op, quantizer.result, steps, scale, bool(quantizer.axis))
         replace_value(op, quantizer.result, _as_matrix(op, quantizer, op.Mul(steps, scale)))
         release_pages()
     prune(model.graph)
@@ -75,6 +78,24 @@ def with_frozen_levels(
         record.collections = {TRAINABLE_VARIABLES: list(rates)}
     model.graph.sort()
     return model, rates
+
+
+def _scale_results(op: Builder, weight: ir.Value, steps: ir.Value, scale: ir.Value, by_column: bool) -> None:
+    """Let the weight's products and lookups read its levels, and scale their results.
+
+    The gradient of a scale then needs none of the weight, which saves a quarter of a step's products.
+    """
+    for node, index in tuple(weight.uses()):
+        if is_op(node, "Transpose") and list(attribute(node, "perm", (1, 0))) == [1, 0]:
+            _scale_results(op, node.outputs[0], op.Transpose(steps, perm=[1, 0]), scale, not by_column)
+        elif is_op(node, "Gather") and index == 0 and not attribute(node, "axis") and not by_column:
+            rows, factors = (
+                op.Gather(each, input_of(node, 1)) for each in (steps, op.Reshape(scale, [-1, 1]))
+            )
+            replace_node(op, node, [op.Mul(rows, factors)])
+        elif is_op(node, "Gemm", "MatMul") and index == 1 and by_column != bool(attribute(node, "transB")):
+            node.replace_input_with(1, steps)
+            scale_product(op, node, op.Reshape(scale, [-1]))
 
 
 def _in_blocks(quantizer: Quantizer, rows: Array) -> Array:

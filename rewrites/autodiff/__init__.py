@@ -7,6 +7,7 @@ from rewrites.autodiff.engine import (
     gradient,
     mark_gradient_as_output,
     mark_straight_through,
+    stop_gradient,
 )
 from rewrites.autodiff.transform import add_gradients, prepare_for_gradients
 
@@ -19,4 +20,5 @@ __all__ = [
     "mark_straight_through",
     "prepare_for_gradients",
     "rules",
+    "stop_gradient",
 ]

@@ -20,6 +20,7 @@ _R = TypeVar("_R", bound=Rule)
 
 RULES: dict[tuple[str, str], Rule] = {}
 _STRAIGHT_THROUGH = "onnx_qat.straight_through"
+_STOP_GRADIENT = "onnx_qat.stop_gradient"
 _GRADIENT_AS_OUTPUT = "onnx_qat.gradient_as_output"
 
 
@@ -53,6 +54,11 @@ def mark_straight_through(node: ir.Node) -> None:
 
 def is_straight_through(node: ir.Node | None) -> bool:
     return node is not None and _STRAIGHT_THROUGH in node.metadata_props
+
+
+def stop_gradient(node: ir.Node) -> None:
+    """Let the node's results count as constants."""
+    node.metadata_props[_STOP_GRADIENT] = "1"
 
 
 def mark_gradient_as_output(node: ir.Node) -> None:
@@ -169,6 +175,6 @@ def _varying_with(sources: Sequence[ir.Value], nodes: Sequence[ir.Node]) -> set[
     """The values that change smoothly with the sources: integers and booleans end a path."""
     varying = set(sources)
     for node in nodes:
-        if any(value in varying for value in reads(node)):
+        if _STOP_GRADIENT not in node.metadata_props and any(value in varying for value in reads(node)):
             varying.update(y for y in node.outputs if y.dtype is None or y.dtype.is_floating_point())
     return varying

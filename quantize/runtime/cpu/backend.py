@@ -11,6 +11,7 @@ from quantize.runtime.cpu.adam import add_adam_kernel, suits_kernel
 from quantize.runtime.cpu.before_gradients import CheapenGradientsPass
 from quantize.runtime.cpu.fuse_gelu import FuseGeluPass
 from quantize.runtime.cpu.fused_rules import FUSED_RULES
+from quantize.runtime.cpu.integer_products import multiply_in_integers
 from quantize.runtime.cpu.lowering import PRIVATE_OPS, lowered
 from quantize.runtime.cpu.recompute import dequantize_again, quantize_again
 from quantize.runtime.cpu.schedule import run_early
@@ -52,6 +53,7 @@ class CpuBackend(Backend):
         gradients = list(gradients)
         quantize_again(op, forward, gradients)
         dequantize_again(op, forward, gradients)
+        multiply_in_integers(op, [node for node in op.graph if node in forward])
 
     def schedule(self, graph: ir.Graph, urgent: Collection[ir.Node]) -> None:
         run_early(graph, urgent)

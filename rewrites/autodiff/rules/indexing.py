@@ -1,5 +1,8 @@
 """Gathers and scatters."""
 
+import math
+
+import numpy as np
 import onnx_ir as ir
 
 from rewrites.autodiff.engine import GradientBuilder, Gradients, gradient
@@ -18,7 +21,9 @@ from rewrites.autodiff.shapes import (
 )
 from rewrites.builder import Builder
 from rewrites.values import (
+    Array,
     attribute,
+    constant_of,
     input_of,
 )
 
@@ -27,7 +32,20 @@ from rewrites.values import (
 def gather(op: GradientBuilder, node: ir.Node, dy: ir.Value) -> Gradients:
     """Each slice of x gets the sum of dy over the indices that name it."""
     x, indices = operands(node)
-    return [add_slices(op, dy, indices, attribute(node, "axis", 0), like=x)]
+    axis, given = attribute(node, "axis", 0), constant_of(indices)
+    if given is not None and axis >= 0 and (count := _repeats(given)) > 1:
+        # A sum is much faster than a scatter, which then has only one term for each slice.
+        split = op.Concat(dims(op, x, 0, axis), [len(given) // count, count], dims_after(op, x, axis), axis=0)
+        dy = op.reduce("ReduceSum", op.Reshape(dy, split, allowzero=True), [axis + 1])
+        indices = op.constant(given[::count])
+    return [add_slices(op, dy, indices, axis, like=x)]
+
+
+def _repeats(indices: Array) -> int:
+    """How often a vector names each slice in a row, as grouped attention names its heads. Else 1."""
+    if indices.ndim != 1 or not indices.size:
+        return 1
+    return math.gcd(len(indices), *(np.flatnonzero(np.diff(indices)) + 1).tolist())
 
 
 def add_slices(op: Builder, slices: ir.Value, indices: ir.Value, axis: int, like: ir.Value) -> ir.Value:

@@ -110,6 +110,27 @@ def test_training_gains_and_leaves_the_integers(form, sizes, options):
     assert integers(after)
 
 
+@pytest.mark.parametrize("form", ["optimum", full_only("genai")])
+def test_scaled_results_train_as_scaled_weights_do(form, monkeypatch):
+    before = calibrated(FORMS[form](WIDE), weight_bits=4)
+
+    def gains():
+        trainer = quantize.Trainer(before, IDS, quantize.TrainOptions(2, batch_size=4, learning_rate=0.01))
+        losses = [each.loss for each in trainer]
+        graphs = before.graph, trainer.to_model(best=False).graph
+        old, new = (
+            np.concatenate([q.stored_range()[1] for q in quantizers_in(each) if q.is_weight])
+            for each in graphs
+        )
+        return losses, new / old - 1
+
+    losses, moves = gains()
+    monkeypatch.setattr(scales, "_scale_results", lambda *_: None)
+    wanted_losses, wanted_moves = gains()
+    assert losses == pytest.approx(wanted_losses, rel=0.02)
+    assert np.corrcoef(moves, wanted_moves)[0, 1] > 0.95
+
+
 def test_micro_batches_and_a_checkpoint_change_nothing(graph, tmp_path):
     options = {"steps": 4, "batch_size": 6, "checkpoint": tmp_path / "run.ckpt", "micro_batch_size": 4}
     whole = [each.loss for each in quantize.Trainer(graph, IDS, quantize.TrainOptions(4, batch_size=6))]

@@ -261,6 +261,8 @@ INDEXING = [
     Case("Gather", (2, 3, 2), 1, axis=1),
     Case("Gather", (2, 3), np.int32([2, 2, 0]), axis=-1),
     Case("Gather", (2, 3, 2), [1, 1], axis=-2),
+    Case("Gather", (2, 3, 2), [2, 2, 0, 0, 2, 2], axis=1),
+    Case("Gather", (3, 2), [0, 0, 0, 0, -1, -1]),
     Case("Gather", (4, 3), []),
     Case("GatherElements", (3, 3), [[0, 0], [-1, 1]], axis=1),
     Case("ScatterElements", (3, 3), [[0, 2], [-1, 1]], (2, 2), axis=1),
