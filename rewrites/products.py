@@ -1,11 +1,16 @@
-"""Edits of matrix products."""
+"""What rewrites of matrix products have in common."""
 
 import onnx_ir as ir
 
 from rewrites.builder import Builder
 from rewrites.editing import hand_over_output, replace_uses
 from rewrites.layers import BIAS
-from rewrites.values import attribute, optional_input
+from rewrites.values import attribute, is_op, optional_input
+
+
+def transposes_matrix(node: ir.Node) -> bool:
+    """Whether the node, which reads a matrix, swaps its axes."""
+    return is_op(node, "Transpose") and list(attribute(node, "perm", [1, 0])) == [1, 0]
 
 
 def scale_product(op: Builder, layer: ir.Node, scales: ir.Value) -> None:

@@ -256,16 +256,18 @@ after_fork(_leave_the_parents_sessions)
 
 
 def _harmful_optimizers(model: ir.Model) -> list[str]:
-    """onnxruntime moves a Transpose past a Resize that is cubic or has `axes`, which then fails.
-
-    A default session escapes that where it folds the Resize first, which it cannot with weights that are fed.
-    It also quantizes a transposed weight once more, and then cannot fuse the Transpose into its product.
-    """
-    for node in model.graph.all_nodes():
-        fails = is_op(node, "Resize") and (attribute(node, "mode") == "cubic" or attribute(node, "axes"))
-        if fails or (is_op(node, "Transpose") and is_op(input_of(node, 0).producer(), "DequantizeLinear")):
-            return ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
+    if any(map(_suffers_from_moved_transposes, model.graph.all_nodes())):
+        return ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
     return []
+
+
+def _suffers_from_moved_transposes(node: ir.Node) -> bool:
+    if is_op(node, "Resize"):
+        # These fail once a Transpose has passed them. A default session escapes that where it folds the
+        # Resize first, which it cannot with weights that are fed.
+        return attribute(node, "mode") == "cubic" or bool(attribute(node, "axes"))
+    # Its result would be quantized once more, which keeps the Transpose from being fused into a product.
+    return is_op(node, "Transpose") and is_op(input_of(node, 0).producer(), "DequantizeLinear")
 
 
 def _aligned_copy(array: Array) -> Array:

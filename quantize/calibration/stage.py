@@ -70,7 +70,7 @@ def calibrate_in_place(
     corrects = _is_correctable(graph, record, options) and is_wanted
     if corrects and is_for_language(model):
         report = calibrate_language(model, options, source, {} if lessons is None else lessons)
-        _stop_observing(graph, [quantizer for quantizer in weights if not quantizer.is_fixed])
+        _stop_observing(graph, [q for q in quantizers_in(graph) if q in weights and not q.is_fixed])
         return report, {}
     if is_auto and activations:
         source = without_outliers(model, source)

@@ -9,6 +9,7 @@ from quantize.exporting.integers import Pairs
 from quantize.graph.blocks import Blocks
 from quantize.graph.quantizer import Quantizer
 from rewrites.editing import replace_uses, replace_value
+from rewrites.products import transposes_matrix
 from rewrites.values import Array, array_of, attribute, input_of, is_op
 
 
@@ -39,7 +40,7 @@ def write_blocks(pairs: Pairs, quantizer: Quantizer, blocks: Blocks) -> None:
         product.replace_input_with(1, own)
         if pairs.target.conventions.needs_fusion_barriers:
             keep_blocks_fused(op, product)
-    for node in filter(_swaps_axes, blocks.joined.consumers()):
+    for node in filter(transposes_matrix, blocks.joined.consumers()):
         if node.graph is not None and not (node.outputs[0].uses() or node.outputs[0].is_graph_output()):
             node.graph.remove(node, safe=True)
     replace_uses(tuple(blocks.joined.uses()), op.Transpose(restored, perm=[1, 0]) if is_turned else restored)
@@ -70,17 +71,13 @@ def _arrays(pairs: Pairs, quantizer: Quantizer, blocks: Blocks) -> dict[str, Arr
 def _products(blocks: Blocks) -> list[ir.Node]:
     """Return the products whose second operand is the weight, directly or transposed, with blocks along its inputs."""
     found = []
-    transposes = [node for node in blocks.joined.consumers() if _swaps_axes(node)]
+    transposes = [node for node in blocks.joined.consumers() if transposes_matrix(node)]
     for value in (blocks.joined, *(node.outputs[0] for node in transposes)):
         for node, index in value.uses():
             is_transposed = bool(attribute(node, "transB")) != (value is not blocks.joined)
             if is_op(node, "Gemm", "MatMul") and index == 1 and is_transposed == (blocks.channel_axis == 0):
                 found.append(node)
     return found
-
-
-def _swaps_axes(node: ir.Node) -> bool:
-    return is_op(node, "Transpose") and list(attribute(node, "perm", [1, 0])) == [1, 0]
 
 
 def _write_lookup(

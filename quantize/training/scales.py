@@ -21,7 +21,7 @@ from quantize.optim.optimizers import LearningRate
 from rewrites.builder import Builder
 from rewrites.editing import prune, replace_node, replace_value
 from rewrites.mapped import Spill, release_pages
-from rewrites.products import scale_product
+from rewrites.products import scale_product, transposes_matrix
 from rewrites.values import Array, array_of, attribute, input_of, is_op, name_of, rank_of
 
 # A scale changes by a share of itself, which is at most this over the grid's number of steps.
@@ -86,7 +86,7 @@ def _scale_results(op: Builder, weight: ir.Value, steps: ir.Value, scale: ir.Val
     The gradient of a scale then needs none of the weight, which saves a quarter of a step's products.
     """
     for node, index in tuple(weight.uses()):
-        if is_op(node, "Transpose") and list(attribute(node, "perm", (1, 0))) == [1, 0]:
+        if transposes_matrix(node):
             _scale_results(op, node.outputs[0], op.Transpose(steps, perm=[1, 0]), scale, not by_column)
         elif is_op(node, "Gather") and index == 0 and not attribute(node, "axis") and not by_column:
             rows, factors = (

@@ -40,7 +40,7 @@ _BESIDE_POOL = 18
 # Finding and applying the row scales of a dynamic quantizer, for each element of the input and of the result.
 _DYNAMIC_INPUT, _DYNAMIC_RESULT = 30, 25
 # Starting any node, and what an integer kernel takes to start beyond a float one.
-_NODE = 5000
+_NODE, _INTEGER_START = 5000, 5000
 # onnxruntime's time for each product with a 16-bit input.
 _WIDE_PRODUCT = 1.35
 # A model with less work than this takes a few microseconds however it is quantized.
@@ -121,7 +121,7 @@ class Costs:
         if not self._is_timed:
             return gain + 1
         saving = gain - _INTEGER_RESULT * work.results if work.loss is None else -work.loss * work.results
-        return saving - _NODE * self._rows
+        return saving - _INTEGER_START * self._rows
 
     def _pass(self, name: str, cost: float) -> float:
         return cost * self._elements[name] + _NODE * self._rows if self._is_timed else 0.0

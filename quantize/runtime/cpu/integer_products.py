@@ -15,6 +15,7 @@ from quantize.operators.op_types import FIXED
 from rewrites.builder import DOMAIN, Builder
 from rewrites.editing import replace_value
 from rewrites.layers import BIAS
+from rewrites.products import transposes_matrix
 from rewrites.values import Array, array_of, attribute, input_of, is_op, optional_input, rank_of
 
 # On x86 without VNNI, larger levels could saturate the kernel's sums.
@@ -64,7 +65,7 @@ def _scaled_rows(x: ir.Value) -> tuple[ir.Node, ir.Value] | None:
 def _stored_levels(product: ir.Node) -> tuple[Array, ir.Value] | None:
     """Return the weight's levels as [inputs, outputs], and their one scale."""
     node, is_transposed = input_of(product, 1).producer(), bool(attribute(product, "transB"))
-    if node is not None and is_op(node, "Transpose") and list(attribute(node, "perm", ())) == [1, 0]:
+    if node is not None and transposes_matrix(node):
         node, is_transposed = input_of(node, 0).producer(), not is_transposed
     if node is None or not is_op(node, "DequantizeLinear") or optional_input(node, 2) is not None:
         return None

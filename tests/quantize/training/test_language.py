@@ -155,6 +155,14 @@ def test_cross_entropy_without_labels_learns_the_next_token(graph):
     assert [name for name in ranges[0] if np.array_equal(ranges[0][name], ranges[1][name])] == ["0.q"]
 
 
+def test_a_script_that_calibrates_anew_resumes_its_checkpoint(graph, tmp_path):
+    options = quantize.TrainOptions(2, batch_size=4, checkpoint=tmp_path / "run.ckpt")
+    first = quantize.Trainer(graph, IDS, options)
+    first.step()
+    first.save_checkpoint()
+    assert quantize.Trainer(calibrated(optimum_decoder(TINY)), IDS, options).step().step == 2
+
+
 def test_the_default_batch_holds_512_tokens(graph):
     assert quantize.TrainOptions(1).batch_size_for(open_samples(IDS, signature_for(graph.graph))) == 32
 
