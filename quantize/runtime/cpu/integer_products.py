@@ -1,4 +1,4 @@
-"""Multiplies in integers where both operands of a product lie on grids, which is at least twice as fast.
+"""Multiplies in integers where both operands of a product lie on grids, which is twice as fast on AVX2.
 
     (FixedQuantize(x) * rows) @ DequantizeLinear(levels, scale)
 

@@ -34,7 +34,7 @@ def gather(op: GradientBuilder, node: ir.Node, dy: ir.Value) -> Gradients:
     x, indices = operands(node)
     axis, given = attribute(node, "axis", 0), constant_of(indices)
     if given is not None and axis >= 0 and (count := _repeats(given)) > 1:
-        # A sum is much faster than a scatter, which then has only one term for each slice.
+        # A sum is much faster than a scatter, which then has only one term for each run.
         split = op.Concat(dims(op, x, 0, axis), [len(given) // count, count], dims_after(op, x, axis), axis=0)
         dy = op.reduce("ReduceSum", op.Reshape(dy, split, allowzero=True), [axis + 1])
         indices = op.constant(given[::count])
